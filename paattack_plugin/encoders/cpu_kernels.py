@@ -1,0 +1,76 @@
+"""Equivalents of the operations whose stock backward pass is slow on a CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# Attention maps are formed this many values at a time, so that they stay in the cache.
+_SCORES_PER_CHUNK = 2**21
+
+
+class CpuKernels(TorchFunctionMode):
+    """Swaps operations, not modules, so a user's hooks and adapters run as they are."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (kernel := _KERNELS.get(func)) and (output := kernel(*args, **kwargs)) is not None:
+            return output
+        return func(*args, **kwargs)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    plain = attn_mask is None and not (dropout_p or is_causal or enable_gqa)
+    if not (plain and query.requires_grad and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]):
+        return None
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    heads = max(1, _SCORES_PER_CHUNK // (query.shape[-2] * key.shape[-2]))
+    chunks = (part.flatten(0, -3).split(heads) for part in (query * scale, key, value))
+    outputs = [(q @ k.mT).softmax(-1) @ v for q, k, v in zip(*chunks, strict=True)]
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).unflatten(0, query.shape[:-2])
+
+
+def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    """Asking for the weights makes torch take its two-product path."""
+    if kwargs.get("need_weights", True):
+        return None
+    kwargs.update(need_weights=True, average_attn_weights=False)
+    return F.multi_head_attention_forward(*args, **kwargs)[0], None
+
+
+def _patch_embedding(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor | None:
+    """A convolution over patches that do not overlap is one matrix product."""
+    height, width = weight.shape[-2:]
+    tiles = stride == (height, width) and padding in ((0, 0), "valid") and dilation == (1, 1) and groups == 1
+    if not tiles or input.ndim != 4 or input.shape[2] % height or input.shape[3] % width:
+        return None
+    patches = input.unflatten(3, (-1, width)).unflatten(2, (-1, height)).permute(0, 2, 4, 1, 3, 5)
+    return F.linear(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
+
+
+# A kernel returns None for a call that it does not cover.
+_KERNELS: dict[Callable, Callable] = {
+    F.scaled_dot_product_attention: _attention,
+    F.multi_head_attention_forward: _multi_head_attention,
+    F.conv2d: _patch_embedding,
+}

@@ -1,0 +1,26 @@
+"""transformers' DINOv2, with or without registers."""
+
+from typing import Any
+
+from ..framing import Size
+from ..tower import Tower
+from .transformers_tower import TransformersTower, has_model_type, processor_size
+
+
+class Dinov2Tower(TransformersTower):
+    kind = "transformers DINOv2"
+    final_norm_name = "layernorm"
+    usual_crop_share = 224 / 256
+
+    @property
+    def prefix_tokens(self) -> int:
+        return 1 + getattr(self.module.config, "num_register_tokens", 0)
+
+    @property
+    def size(self) -> Size | None:
+        # It takes any size. The published models store positions for 518 px, but their processor gives 224.
+        return (self.processor and processor_size(self.processor)) or super().size
+
+
+def recognise(module: Any) -> Tower | None:
+    return Dinov2Tower.within(module) if has_model_type(module, "dinov2", "dinov2_with_registers") else None

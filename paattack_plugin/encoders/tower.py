@@ -1,0 +1,143 @@
+"""What a model family has to say about its vision transformer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..checks import check_count
+from .attention import class_attention
+from .framing import Framing, Size
+from .normalization import Normalization
+from .taps import Forward, input_of, output_of
+
+
+class Tower(ABC):
+    """One ViT inside a user's model. Properties read the live modules, so edits to the model count.
+
+    `pixels` are always framed and normalised. `forward` runs the user's model on them.
+    """
+
+    kind: str  # stored in prototype files, so it never changes
+    has_class_token = True
+    default_layer: int | None = None  # None: the tower's own output
+
+    def __init__(self, module: Any, owner: Any = None) -> None:
+        self.module = module
+        self.owner = module if owner is None else owner  # the classifier, CLIP or language model around it
+
+    @property
+    @abstractmethod
+    def stem(self) -> nn.Module:
+        """The module that receives the pixels."""
+
+    @property
+    @abstractmethod
+    def blocks(self) -> Sequence[nn.Module]: ...
+
+    @property
+    @abstractmethod
+    def final_norm(self) -> nn.Module | None:
+        """The module whose output is the tower's own tokens, if that is not the last block."""
+
+    @property
+    @abstractmethod
+    def size(self) -> Size | None:
+        """The input size, or None where the token count follows the image."""
+
+    @property
+    @abstractmethod
+    def normalization(self) -> Normalization | None:
+        """From the model's own configuration; never a guess."""
+
+    @abstractmethod
+    def framing(self, size: Size) -> Framing:
+        """How the model's own preprocessing treats an image of this size."""
+
+    @abstractmethod
+    def embed(self, pixels: Tensor) -> Tensor:
+        """The class or pooled embedding, (B, d)."""
+
+    def embed_text(self, words: Sequence[str], tokenizer: Any = None) -> Tensor:
+        raise ValueError(
+            f"{type(self.owner).__name__} has no text tower. Pass a whole CLIP or SigLIP model, "
+            "or give text_embeddings."
+        )
+
+    def run(self, pixels: Tensor) -> Any:
+        return self.module(pixels)
+
+    @property
+    def classifies(self) -> bool:
+        return type(self.owner).__name__.endswith("ForImageClassification") or bool(
+            getattr(self.owner, "num_classes", 0)
+        )
+
+    @property
+    def prefix_tokens(self) -> int:
+        return int(self.has_class_token)
+
+    @property
+    def width(self) -> int | None:
+        return int(self._patch_projection.out_channels)
+
+    def grid(self, size: Size) -> Size:
+        rows, columns = self._patch_projection.stride[-2:]
+        return size[0] // rows, size[1] // columns
+
+    def to_grid(self, values: Tensor, grid: Size) -> Tensor:
+        """Lay (..., N) values out as (..., rows, columns)."""
+        return values.unflatten(-1, grid)
+
+    @property
+    def architecture(self) -> str:
+        return f"{self.kind}, {len(self.blocks)} blocks, width {self.width}, {self.prefix_tokens} prefix tokens"
+
+    def feature_weights(self) -> list[Tensor]:
+        """The parameters that shape the tokens. Heads are left out: they are often freshly initialised."""
+        parts = [self.stem, *self.blocks, *([self.final_norm] if self.final_norm else [])]
+        return [*self.module.parameters(recurse=False), *(p for part in parts for p in part.parameters())]
+
+    def tokens(self, forward: Forward, pixels: Tensor, layer: int | None) -> Tensor:
+        if layer is None:
+            hidden = output_of(self.final_norm or self.blocks[-1], forward)
+        elif layer == 0:
+            hidden = input_of(self.blocks[0], forward)
+        else:
+            hidden = output_of(self.blocks[layer - 1], forward)
+        if hidden.ndim == 2:  # the images of a batch, packed into one sequence
+            hidden = hidden.unflatten(0, (len(pixels), -1))
+        return hidden[:, self.prefix_tokens :]
+
+    def attention(self, forward: Forward, pixels: Tensor, layer: int | None) -> Tensor:
+        return class_attention(self.attention_block(layer), forward)[:, self.prefix_tokens :]
+
+    def attention_block(self, layer: int | None) -> nn.Module:
+        if not self.has_class_token:
+            raise ValueError(f'This {self.kind} has no class token to attend from; use token_weights="norm".')
+        depth = len(self.blocks)
+        if layer is not None and check_count("attention_layer", layer, minimum=-depth) >= depth:
+            raise ValueError(f"attention_layer must be below {depth}, the number of blocks, not {layer}.")
+        return self.blocks[depth // 2 if layer is None else layer]
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.stem.parameters(), torch.empty(0)).device
+
+    @property
+    def _patch_projection(self) -> nn.Conv2d | nn.Conv3d:
+        return [part for part in self.stem.modules() if isinstance(part, nn.Conv2d | nn.Conv3d)][-1]
+
+
+def is_a(module: object, library: str, *class_names: str) -> bool:
+    """isinstance by name, so that recognising a model imports no optional library."""
+    return any(
+        parent.__module__.partition(".")[0] == library and parent.__name__ in class_names
+        for parent in type(module).__mro__
+    )
+
+
+def as_size(value: int | Sequence[int]) -> Size:
+    return (value, value) if isinstance(value, int) else (int(value[0]), int(value[1]))
