@@ -1,0 +1,24 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..encoders import Encoder
+from .base import EncoderAttack
+from .randomness import uniform_noise
+from .result import AttackResult
+
+
+class SignNoise(EncoderAttack):
+    """Moves every pixel by a random plus or minus eps: the control that any attack has to beat."""
+
+    def __init__(self, model: nn.Module | Encoder, eps: float = 4 / 255, **options: Any) -> None:
+        super().__init__(model, eps, **options)
+
+    def settings(self) -> dict[str, Any]:
+        return {"attack": self.attack, "eps": self.eps, "steps": [], "seed": self.seed}
+
+    def perturb(self, encoder: Encoder, clean: Tensor, on_step: Callable[[], object]) -> AttackResult:
+        signs = torch.where(uniform_noise(clean, self.seed) < 0, -1, 1)
+        return self._unstepped(clean + self.eps * signs)

@@ -1,0 +1,37 @@
+"""Random starts that depend on the seed and the image alone, not on its batch or process."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ..images import nearest_levels
+
+
+def uniform_noise(images: Tensor, seed: int | None) -> Tensor:
+    """Uniform in [-1, 1). With no seed it comes from torch's global generator."""
+    if seed is None:
+        return torch.rand_like(images) * 2 - 1
+    draws = [torch.rand(image.shape, generator=_generator(image, seed)) for image in nearest_levels(images).cpu()]
+    return torch.stack(draws).to(images) * 2 - 1
+
+
+def _generator(levels: Tensor, seed: int) -> torch.Generator:
+    digest = hashlib.sha256(f"{seed} {tuple(levels.shape)}".encode() + levels.numpy().tobytes()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
+
+
+@contextmanager
+def private_generators(seed: int | None, device: torch.device) -> Iterator[None]:
+    """With a seed, a model that draws numbers itself (dropout, a noisy defence) repeats too."""
+    devices = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices, enabled=seed is not None):
+        if seed is not None:
+            for generator in [
+                torch.default_generator,
+                *(torch.cuda.default_generators[d.index] for d in devices),
+            ]:
+                generator.manual_seed(seed % 2**63)
+        yield

@@ -1,0 +1,12 @@
+from torch import Tensor
+
+from ..encoders import Encoder
+from .base import EncoderAttack
+from .cosine import CosineToTarget, unit
+
+
+class VEAttack(EncoderAttack):
+    """Lowers the mean cosine of the patch tokens to the clean ones (Eq. 3 of the PA-Attack paper)."""
+
+    def objective(self, encoder: Encoder, clean: Tensor) -> CosineToTarget:
+        return CosineToTarget(encoder.tokens, -unit(encoder.tokens(clean)))

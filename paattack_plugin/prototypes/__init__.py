@@ -1,0 +1,3 @@
+from .prototypes import GuidanceImage, Prototypes
+
+__all__ = ["GuidanceImage", "Prototypes"]

@@ -1,0 +1,170 @@
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from sklearn.cluster import KMeans
+from sklearn.decomposition import PCA
+from torch.utils.data import DataLoader, TensorDataset
+
+from paattack_plugin import Encoder, PAAttack, Prototypes
+from paattack_plugin.prototypes import clustering
+from tests import tiny
+
+
+def labels_of(prototypes):
+    return torch.tensor([image.cluster for image in prototypes.guidance])
+
+
+def grouped_tokens(count=60, groups=5, shape=(6, 16)):
+    truth = torch.arange(count) % groups
+    return 3 + 4 * torch.randn(groups, *shape)[truth] + torch.randn(count, *shape), truth
+
+
+@pytest.mark.parametrize("shape", [(6, 16), (2, 8)], ids=["wide", "tall"])
+def test_prototypes_are_the_clusters_mean_unit_tokens(shape):
+    tokens, truth = grouped_tokens(shape=shape)
+    built = Prototypes.from_features(tokens, k=5)
+    assert built.settings["components"] == min(59, shape[0] * shape[1])
+    for group in range(5):
+        (label,) = labels_of(built)[truth == group].unique()
+        torch.testing.assert_close(built.tokens[label], F.normalize(tokens[truth == group], dim=-1).mean(0))
+
+
+def test_streamed_pca_and_k_means_match_scikit_learn(tmp_path, monkeypatch):
+    monkeypatch.setattr(clustering, "_VALUES_PER_CHUNK", 2000)
+    tokens = np.memmap(tmp_path / "tokens", np.float16, "w+", shape=(90, 6, 16))
+    tokens[:] = grouped_tokens(90, groups=12)[0].numpy()
+    built = Prototypes.from_features(tokens, k=6, pca_dim=8)
+    scores, labels = (
+        PCA(8, svd_solver="full").fit_transform(tokens.reshape(90, -1).astype(float)),
+        labels_of(built).numpy(),
+    )
+    distances = np.linalg.norm(scores - np.stack([scores[labels == label].mean(0) for label in labels]), axis=1)
+    np.testing.assert_allclose([image.distance for image in built.guidance], distances, rtol=1e-2)
+    assert (distances**2).sum() < 1.05 * KMeans(6, n_init=10, random_state=0).fit(scores).inertia_
+
+
+def test_duplicates(vit):
+    x = tiny.images(3).repeat(4, 1, 1, 1)
+    assert sorted(labels_of(Prototypes.build(vit, x, k=3)).bincount().tolist()) == [4, 4, 4]
+    assert Prototypes.build(vit, x[:1], k=1).tokens.isfinite().all()
+    for build in (lambda: Prototypes.build(vit, x, k=4), lambda: Prototypes.from_features(x[:, 0], k=4)):
+        with pytest.raises(ValueError, match="4 distinct guidance images, but there are 3"):
+            build()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"),
+    [
+        (torch.full((30, 2, 2), torch.nan), "NaN"),
+        (torch.ones(30, 4), r"\(m, N, d\)"),
+        (torch.ones(1, 2, 2).expand(10**6, 2, 2), "over the limit"),
+    ],
+)
+def test_bad_features(tokens, message):
+    with pytest.raises(ValueError, match=message):
+        Prototypes.from_features(tokens)
+
+
+def test_every_kind_of_source_gives_the_same_prototypes(vit, tmp_path):
+    x = tiny.images(8)
+    folder = tiny.write_images(tmp_path, [f"{index}.png" for index in range(8)], (32, 32))
+    dataset = TensorDataset(x, torch.arange(8))
+    expected = Prototypes.from_features(Encoder(vit).tokens(x), k=3)
+    hashes = set()
+    for source in (
+        *(x, folder, str(folder), sorted(folder.iterdir()), [tiny.pillow(image) for image in x]),
+        *(dataset, DataLoader(dataset, 3), DataLoader(list(x), 2), list(x.split(3)), [{"image": i} for i in x]),
+    ):
+        built = Prototypes.build(vit, source, k=3, precision="fp32")
+        torch.testing.assert_close(built.tokens, expected.tokens, atol=1e-5, rtol=0)
+        hashes.add(tuple(image.content_hash for image in built.guidance))
+    assert len(hashes) == 1
+
+
+def test_max_images_is_a_seeded_sample(vit):
+    def names(seed):
+        return [image.name for image in Prototypes.build(vit, tiny.images(30), 2, max_images=6, seed=seed).guidance]
+
+    assert len(names(0)) == 6
+    assert names(0) == names(0) != names(1)
+
+
+def test_failure_leaves_no_file_and_restores_the_model(vit, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    weight = vit.train().blocks[0].attn.qkv.weight
+    with pytest.raises(ValueError, match="must not be normalised"):
+        Prototypes.build(vit, [*tiny.images(4), tiny.normalize(tiny.images(1)[0])], k=2, batch_size=2)
+    assert not list(tmp_path.iterdir())
+    assert vit.training
+    assert vit.blocks[0].attn.qkv.weight is weight
+    assert torch.is_grad_enabled()
+
+
+def test_synthetic_prototypes_repeat_and_differ_from_each_other(vit):
+    first, again, other = (Prototypes.synthetic(vit, k=4, count=16, seed=seed) for seed in (0, 0, 1))
+    assert torch.equal(first.tokens, again.tokens)
+    assert not torch.equal(first.tokens, other.tokens)
+    assert torch.pdist(first.tokens.flatten(1)).min() > 0.1
+
+
+def test_file_keeps_everything(prototypes, vit, tmp_path, x):
+    prototypes.save(tmp_path / "p.safetensors")
+    loaded = Prototypes.load(tmp_path / "p.safetensors")
+    assert torch.equal(loaded.tokens, prototypes.tokens)
+    assert (loaded.settings, loaded.guidance) == (prototypes.settings, prototypes.guidance)
+    assert loaded.encoder == Encoder(vit).identity(weights=True)
+    torch.save(prototypes.tokens, tmp_path / "bare.pt")
+    expected = PAAttack(vit, prototypes, steps=2, seed=0)(x)
+    for path in (tmp_path / "p.safetensors", str(tmp_path / "bare.pt")):
+        assert torch.equal(PAAttack(vit, path, steps=2, seed=0)(x), expected)
+
+
+def test_format_version_1_opens():
+    loaded = Prototypes.load(Path(__file__).with_name("version_1.safetensors"))
+    assert loaded.tokens.shape == (3, 16, 32)
+    assert len(loaded.guidance) == 8
+    loaded.check_fits(Encoder(tiny.vit()))
+
+
+def test_damaged_and_newer_files(prototypes, tmp_path):
+    path = tmp_path / "p.safetensors"
+    prototypes.save(path)
+    content = path.read_bytes()
+    for spoiled in (b"", content[:-9], content[:-1] + b"\x01", content.replace(b"resolution", b"revolution")):
+        path.write_bytes(spoiled)
+        with pytest.raises(ValueError, match=r"damaged.*rebuild"):
+            Prototypes.load(path)
+    safetensors.torch.save_file(
+        {"other": torch.ones(1)}, path, {"format": "paattack-prototypes", "format_version": "2"}
+    )
+    with pytest.raises(ValueError, match=r"newer.*Upgrade"):
+        Prototypes.load(path)
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_pt_files_run_no_code(tmp_path):
+    torch.save(Payload(tmp_path / "ran"), tmp_path / "p.pt")
+    with pytest.raises(ValueError, match="no code"):
+        Prototypes.load(tmp_path / "p.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_import_loads_no_faiss_or_optional_library():
+    code = "import json, sys, paattack_plugin; print(json.dumps(list(sys.modules)))"
+    loaded = json.loads(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
+    assert not {"faiss", "transformers", "open_clip", "skimage", "matplotlib"} & set(loaded)
