@@ -26,25 +26,35 @@ class Objective(ABC):
 
 @dataclass(frozen=True)
 class MomentumRule:
-    """The presets' step rule. docs/performance.md says how its numbers were chosen."""
+    """The presets' step rule; see docs/method.md. `progress` runs from 0 to 1 over all the stages."""
 
-    momentum: float
-    first_step: float  # in units of eps; the step falls to zero on a cosine
-    overshoot: float  # how far past the bounds, in units of eps, a pixel's hidden position may go
-    cap: float  # the largest move, in steps; a pixel with an average gradient moves one
+    first_step: float = 1.9  # in levels of 1/255, times the square root of eps in levels
+    momentum: tuple[float, float] = (0.4, 0.8)  # at the start and at the end
+    decay: float = 0.6  # the power of the cosine on which the step falls to zero
+    power: float = 0.7  # 0 is a sign step, 1 a step in proportion to the gradient
+    overshoot: float = 0.25  # how far past its bounds, in units of eps, a pixel's hidden position may go
+    region: int | None = 16  # the squares, in pixels, within which the gradient is normalised
 
-    def direction(self, gradient: Tensor, velocity: Tensor) -> Tensor:
-        """Updates `velocity` in place. Evening out the regions keeps a few patches from taking the step."""
-        size = gradient.abs().mean(1, keepdim=True)
-        regions = F.avg_pool2d(size, _REGION, ceil_mode=True)
-        local = regions.repeat_interleave(_REGION, 2).repeat_interleave(_REGION, 3)
-        velocity.lerp_(gradient / _positive(local[:, :, : size.shape[2], : size.shape[3]]), 1 - self.momentum)
-        return (velocity / _positive(velocity.abs().mean((1, 2, 3), keepdim=True))).clamp(-self.cap, self.cap)
+    def first_step_size(self, eps: float) -> float:
+        return self.first_step * math.sqrt(eps / 255)
+
+    def move(self, gradient: Tensor, velocity: Tensor, progress: float) -> Tensor:
+        """In units of the first step. Updates `velocity` in place."""
+        momentum = self.momentum[0] + progress * (self.momentum[1] - self.momentum[0])
+        velocity.lerp_(gradient / _mean_size(gradient, self.region), 1 - momentum)
+        share = ((1 + math.cos(math.pi * progress)) / 2) ** self.decay
+        return share * velocity.sign() * (velocity.abs() / _mean_size(velocity, None)) ** self.power
 
 
-_REGION = 16
-FAST = MomentumRule(momentum=0.65, first_step=1.5, overshoot=0.25, cap=1.5)
-STRONG = MomentumRule(momentum=0.8, first_step=1.0, overshoot=0.25, cap=1.5)
+def _mean_size(values: Tensor, region: int | None) -> Tensor:
+    """The mean absolute value around each pixel, or over each image."""
+    if region is None:
+        size = values.abs().mean((1, 2, 3), keepdim=True)
+    else:
+        size = F.avg_pool2d(values.abs().mean(1, keepdim=True), region, ceil_mode=True)
+        size = size.repeat_interleave(region, 2).repeat_interleave(region, 3)
+        size = size[:, :, : values.shape[2], : values.shape[3]]
+    return size.clamp_min(torch.finfo(size.dtype).tiny)
 
 
 @dataclass(frozen=True)
@@ -71,7 +81,7 @@ def ascend(
     velocity = torch.zeros_like(images)
     finite = torch.ones((), dtype=torch.bool, device=images.device)
     if alpha is None:
-        alpha = 1 / 255 if rule is None else rule.first_step * eps
+        alpha = 1 / 255 if rule is None else rule.first_step_size(eps)
     values: list[Tensor] = []
     weights = []
     for stage, count in enumerate(steps):
@@ -85,9 +95,8 @@ def ascend(
             if rule is None:
                 images = (images + alpha * gradient.sign()).clamp(lower, upper)
             else:
-                step = alpha * (1 + math.cos(math.pi * len(values) / sum(steps))) / 2
                 slack = rule.overshoot * eps
-                position = position + step * rule.direction(gradient, velocity)
+                position = position + alpha * rule.move(gradient, velocity, len(values) / sum(steps))
                 position = position.clamp(lower - slack, upper + slack)
                 images = position.clamp(lower, upper)
             values.append(value)
@@ -121,7 +130,3 @@ def _require_signal(gradient: Tensor) -> None:
             "The gradient of an image is zero everywhere, so the attack would return its start. Keep "
             "random_start=True, and remove any step that is not differentiable, such as rounding."
         )
-
-
-def _positive(divisor: Tensor) -> Tensor:
-    return divisor.clamp_min(torch.finfo(divisor.dtype).tiny)

@@ -95,7 +95,9 @@ def open_clip_model(seed=0, **vision):
 def llava(seed=0):
     vision, text = hf.CLIPVisionConfig(**SQUARE), hf.LlamaConfig(**LANGUAGE)
     config = hf.LlavaConfig(vision_config=vision, text_config=text, image_token_index=4, image_seq_length=16)
-    return lively(hf.LlavaForConditionalGeneration(config), seed)
+    model = lively(hf.LlavaForConditionalGeneration(config), seed)
+    model.lm_head.weight.data[:5] = 0  # or it says only special tokens, which decode to nothing
+    return model
 
 
 def smolvlm(family="Idefics3"):

@@ -23,7 +23,7 @@ from .result import AttackResult
 
 A = TypeVar("A", bound="EncoderAttack")
 
-FAST_STEPS = 18
+FAST_STEPS = 24
 STRONG_STEPS = 150
 
 
@@ -33,7 +33,7 @@ class EncoderAttack(SavesDatasets, Attack):
     Arguments:
         model: a supported model, or an Encoder.
         eps: the budget, in [0, 1] pixel units.
-        alpha: the step size; for a preset, the first step's, with None for its own share of eps.
+        alpha: the step size; for a preset, the first step's, with None for one that suits eps.
         steps: a count, or one count a stage.
         random_start: start from a uniform point of the eps-ball.
         precision: "auto", "fp32", "bf16" or "fp16", for the encoder's matrix products.
@@ -57,7 +57,8 @@ class EncoderAttack(SavesDatasets, Attack):
         progress: bool = False,
         step_rule: pgd.MomentumRule | None = None,
     ) -> None:
-        super().__init__(type(self).__name__, model)
+        self._encoder = Encoder.of(model)
+        super().__init__(type(self).__name__, self._encoder.model)
         self.eps = eps
         self.alpha = alpha
         self.steps = tuple(steps) if isinstance(steps, Sequence) else steps
@@ -72,16 +73,18 @@ class EncoderAttack(SavesDatasets, Attack):
     @classmethod
     def fast(cls: type[A], *args: Any, **options: Any) -> A:
         """The strength of the paper's steps in far fewer, by a better step rule."""
-        return cls._preset(pgd.FAST, FAST_STEPS, args, options)
+        return cls._preset(FAST_STEPS, args, options)
 
     @classmethod
     def strong(cls: type[A], *args: Any, **options: Any) -> A:
         """The most strength for the paper's 150 steps."""
-        return cls._preset(pgd.STRONG, STRONG_STEPS, args, options)
+        return cls._preset(STRONG_STEPS, args, options)
 
     @classmethod
-    def _preset(cls: type[A], rule: pgd.MomentumRule, steps: int, args: tuple, options: dict[str, Any]) -> A:
-        return cls(*args, **{"alpha": None, "steps": cls.split_steps(steps), "step_rule": rule, **options})
+    def _preset(cls: type[A], steps: int, args: tuple, options: dict[str, Any]) -> A:
+        return cls(
+            *args, **{"alpha": None, "steps": cls.split_steps(steps), "step_rule": pgd.MomentumRule(), **options}
+        )
 
     @staticmethod
     def split_steps(total: int) -> int | tuple[int, ...]:
@@ -125,14 +128,14 @@ class EncoderAttack(SavesDatasets, Attack):
         }
 
     def set_model(self, model: nn.Module | Encoder) -> None:
-        self._encoder = Encoder.of(model)
+        if model is not self._encoder.model:  # the same module keeps its Encoder's options
+            self._encoder = Encoder.of(model)
         super().set_model(self._encoder.model)
 
     @property
     def encoder(self) -> Encoder:
         """The encoder as the next call will run it."""
-        if self._encoder.model is not self.model:
-            self.set_model(self.model)
+        self.set_model(self.model)  # it may have been assigned directly
         return self._encoder.current(self._declared_normalization)
 
     @property

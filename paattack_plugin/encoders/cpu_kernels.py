@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 # Attention maps are formed this many values at a time, so that they stay in the cache.
 _SCORES_PER_CHUNK = 2**21
+# Past this the fused kernel is as fast in fp32, and stores no maps.
+_LONG_SEQUENCE = 512
 
 
 class CpuKernels(TorchFunctionMode):
@@ -34,6 +36,8 @@ def _attention(
 ) -> Tensor | None:
     plain = attn_mask is None and not (dropout_p or is_causal or enable_gqa)
     if not (plain and query.requires_grad and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]):
+        return None
+    if query.dtype == torch.float32 and key.shape[-2] > _LONG_SEQUENCE:
         return None
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     heads = max(1, _SCORES_PER_CHUNK // (query.shape[-2] * key.shape[-2]))

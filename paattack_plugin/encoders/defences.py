@@ -74,7 +74,7 @@ def load_visual_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None
 
 
 def _to_transformers(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    converted = {}
+    converted: dict[str, Tensor] = {}
     for key, weight in weights.items():
         for pattern, replacement in _RENAMES.items():
             key = re.sub(f"^{pattern}", replacement, key)

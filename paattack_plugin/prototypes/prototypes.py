@@ -18,7 +18,7 @@ from ..files import StrPath
 from . import storage
 from .clustering import check_settings, cluster, require_distinct
 from .guidance import Encoded, encode, named_images
-from .synthetic import dead_leaves
+from .synthetic import DeadLeaves
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,7 @@ class Prototypes:
     ) -> "Prototypes":
         """From `count` generated images, for users who have no guidance set. Options are as for `build`."""
         encoder = Encoder.of(model)
-        random = np.random.default_rng(seed)
-        images = (dead_leaves(encoder.tower.size or (448, 448), random) for _ in range(count))
+        images = DeadLeaves(encoder.tower.size or (448, 448), check_count("count", count), seed)
         built = cls.build(encoder, images, k, max_images=count, seed=seed, **options)
         return replace(built, settings={**built.settings, "synthetic": True})
 

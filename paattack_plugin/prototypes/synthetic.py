@@ -1,5 +1,7 @@
 """Generated guidance: "dead leaves", random overlapping shapes with a photo's spread of scales."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from PIL import Image, ImageDraw
 
@@ -8,7 +10,22 @@ from ..encoders.framing import Size
 _SHAPES = 400
 
 
-def dead_leaves(size: Size, random: np.random.Generator) -> Image.Image:
+@dataclass(frozen=True)
+class DeadLeaves:
+    """A data set whose images are drawn when they are asked for."""
+
+    size: Size
+    count: int
+    seed: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Image.Image:
+        return _draw(self.size, np.random.default_rng([self.seed, range(self.count)[index]]))
+
+
+def _draw(size: Size, random: np.random.Generator) -> Image.Image:
     height, width = size
     palette = [tuple(colour) for colour in random.integers(0, 256, (random.integers(2, 12), 3)).tolist()]
     image = Image.new("RGB", (width, height), palette[0])

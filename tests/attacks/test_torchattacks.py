@@ -63,6 +63,12 @@ def test_device_follows_the_model(attack, vit):
     assert attack.encoder.device.type == "meta"
 
 
+def test_an_encoder_stands_in_for_the_model(vit, capsys):
+    attack = VEAttack(Encoder(vit, feature_layer=2))
+    assert (attack.model, attack.device, attack.encoder.feature_layer) == (vit, torch.device("cpu"), 2)
+    assert capsys.readouterr().out == ""
+
+
 def test_targeted_modes_are_refused(attack):
     for set_mode in (attack.set_mode_targeted_random, attack.set_mode_targeted_by_label):
         with pytest.raises(ValueError, match="Targeted mode is not supported"):
