@@ -1,0 +1,1 @@
+"""Output folders, resuming and sharding, for every command."""

@@ -1,0 +1,80 @@
+"""Sharing work between the processes of a `torchrun`. With one process, these do nothing."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+@contextmanager
+def process_group() -> Iterator[None]:
+    if _joined() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield
+        return
+    # Gloo, as only small objects travel. A process whose share is done may wait days for the others.
+    dist.init_process_group("gloo", timeout=timedelta(days=7))
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    return dist.get_rank() if _joined() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if _joined() else 1
+
+
+def is_leader() -> bool:
+    return rank() == 0
+
+
+def my_share(items: Sequence[T]) -> Sequence[T]:
+    return items[rank() :: count()]
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, in rank order. It returns only when all have arrived."""
+    if not _joined():
+        return [value]
+    values: list[Any] = [None] * count()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def on_leader(work: Callable[[], T]) -> T:
+    """Do `work` once; every process gets its result, or its error."""
+    outcome: Any = None
+    if is_leader():
+        try:
+            outcome = work()
+        except (ValueError, OSError) as error:
+            outcome = error
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def choose_device(name: str | None) -> torch.device:
+    """By default a GPU if there is one, a different one for each process on a machine."""
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise ValueError(f"The device {name} is not available; use --device cpu.")
+        if device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    return device
