@@ -1,0 +1,45 @@
+"""The VQA benchmark's accuracy and answer normalisation (Antol et al., 2015)."""
+
+import re
+from collections.abc import Sequence
+
+_PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
+_ARTICLES = ("a", "an", "the")
+_NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+_NUMBERS = {"none": "0"} | {word: str(value) for value, word in enumerate(_NUMBER_WORDS)}
+# Stems by ending. Forms that are other words without their apostrophe (we're, it's, she'd) are left out.
+_CONTRACTED = {
+    "n't": "ai are ca could did does do had has have is might must need ought sha should was were wo would",
+    "n't've": "could had might should would",
+    "'ve": "could might must not should they we what where who would you",
+    "'d": "he how it someone something there they where who you",
+    "'d've": "he it she somebody someone something there they we who you",
+    "'ll": "how it somebody someone something they what who why you",
+    "'re": "there they what why you",
+    "'s": "he how somebody someone that there what when where who why",
+}
+_APOSTROPHED = [stem + ending for ending, stems in _CONTRACTED.items() for stem in stems.split()]
+_RESTORED = {
+    word[:index] + word[index + 1 :]: word
+    for word in (*_APOSTROPHED, "ma'am", "o'clock", "'twas", "y'all", "y'all'll")
+    for index, letter in enumerate(word)
+    if letter == "'"
+}
+
+
+def normalize_answer(answer: str) -> str:
+    answer = re.sub(r"[\n\t]", " ", answer).strip()
+    has_grouped_digits = re.search(r"\d,\d", answer)
+    replacements = {
+        ord(mark): "" if has_grouped_digits or f"{mark} " in answer or f" {mark}" in answer else " "
+        for mark in _PUNCTUATION
+    }
+    words = re.sub(r"\.(?!\d)", "", answer.translate(replacements)).lower().split()
+    return " ".join(_RESTORED.get(word, _NUMBERS.get(word, word)) for word in words if word not in _ARTICLES)
+
+
+def vqa_accuracy(answer: str, references: Sequence[str]) -> float:
+    """min(matches / 3, 1), averaged over every way to leave one of the human answers out."""
+    given = normalize_answer(answer)
+    matches = [normalize_answer(reference) == given for reference in references]
+    return 100 * sum(min(1, (sum(matches) - own) / 3) for own in matches) / len(matches)

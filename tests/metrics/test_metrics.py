@@ -1,0 +1,76 @@
+import math
+
+import numpy as np
+import pytest
+
+from paattack_plugin.metrics import cider, cider_by_image, f1_score, is_yes, normalize_answer, vqa_accuracy
+from paattack_plugin.metrics.srr import PairedScores, bootstrap_interval, score_reduction_rate
+
+REFERENCES = {1: ["a red bus turns left"], 2: ["a dog sleeps on grass"], 3: ["two cats drink some milk"]}
+
+
+def test_cider_of_the_references_is_the_maximum_and_ignores_capitals_and_stops():
+    assert cider({key: texts[0].title() + "." for key, texts in REFERENCES.items()}, REFERENCES) == pytest.approx(1000)
+
+
+def test_cider_by_hand():
+    common, rare = math.log(3 / 2), math.log(3)
+    penalty = math.exp(-9 / 72)
+    unigrams = math.hypot(common, rare) / math.hypot(common, *[rare] * 4)
+    repeated = 1 / (2 * math.sqrt(5))  # the second "milk" is clipped
+    assert cider_by_image({1: "a red", 2: "", 3: "milk milk"}, REFERENCES) == pytest.approx(
+        {1: 250 * penalty * (unigrams + 1 / 2), 2: 0, 3: 250 * penalty * repeated}
+    )
+
+
+def test_cider_needs_references():
+    with pytest.raises(ValueError, match="reference"):
+        cider({4: "a bus"}, REFERENCES)
+
+
+@pytest.mark.parametrize(
+    ("answer", "normal"),
+    [
+        ("The Two dogs.", "2 dogs"),
+        ("1,000", "1000"),
+        ("3.5", "3.5"),
+        ("t-shirt", "t shirt"),
+        ("red, white", "red white"),
+        ("dont\tknow", "don't know"),
+        ("were", "were"),
+        ("None", "0"),
+    ],
+)
+def test_vqa_normalisation(answer, normal):
+    assert normalize_answer(answer) == normal
+
+
+@pytest.mark.parametrize(("matches", "accuracy"), [(0, 0), (1, 30), (2, 60), (3, 90), (4, 100), (10, 100)])
+def test_vqa_accuracy(matches, accuracy):
+    assert vqa_accuracy("Yes.", ["yes"] * matches + ["no"] * (10 - matches)) == pytest.approx(accuracy)
+
+
+def test_yes_is_judged_by_words():
+    answers = ["Yes, a snowboard", "No.", "There is not one", "Yes. No doubt."]
+    assert [is_yes(answer) for answer in answers] == [True, False, False, True]
+    assert (f1_score(3, 1, 1), f1_score(0, 0, 0)) == (75, 0)
+
+
+def paired(clean, adversarial):
+    rows = ({str(index): [value, 1] for index, value in enumerate(values)} for values in (clean, adversarial))
+    return PairedScores(*rows, lambda total: total[0] / total[1])
+
+
+def test_bootstrap_is_paired_and_has_the_textbook_width():
+    clean = np.random.default_rng(0).uniform(1, 100, 400)
+    assert bootstrap_interval([paired(clean, clean / 4)], 0) == pytest.approx((0.75, 0.75))
+    assert bootstrap_interval([paired(clean, clean / 4), paired(clean, clean)], 0) == pytest.approx((0.375, 0.375))
+    coin = bootstrap_interval([paired([1] * 400, [0, 1] * 200)], 0)
+    assert coin == pytest.approx((0.5 - 1.96 * 0.025, 0.5 + 1.96 * 0.025), abs=0.006)
+
+
+def test_undefined_rates():
+    assert score_reduction_rate(80, 20) == 0.75
+    assert score_reduction_rate(0, 5) is None
+    assert bootstrap_interval([paired([1], [0])], 0) is None
+    assert bootstrap_interval([paired([1, 0, 0], [0, 0, 0])], 0) is None
