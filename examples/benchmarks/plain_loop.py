@@ -41,9 +41,8 @@ def plain_pa_attack(
     temperature: float = 1 / 20,
     guidance_weight: float = 1.0,
     random_start: bool = True,
-    iterates: list[Tensor] | None = None,
 ) -> Tensor:
-    """Attack one (3, H, W) image. `iterates` collects the image after each step."""
+    """Attack one (3, H, W) image."""
     with torch.no_grad():
         clean = patch_tokens(vit, image)
     prototype = farthest_prototype(clean, prototypes)
@@ -56,8 +55,6 @@ def plain_pa_attack(
             terms = -F.cosine_similarity(clean, tokens) + guidance_weight * F.cosine_similarity(tokens, prototype)
             (gradient,) = torch.autograd.grad((weights * terms).sum(), current)
             current = (current.detach() + alpha * gradient.sign()).clamp(image - eps, image + eps).clamp(0, 1)
-            if iterates is not None:
-                iterates.append(current)
     return current
 
 
