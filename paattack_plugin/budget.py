@@ -10,6 +10,9 @@ from .encoders.normalization import Normalization
 
 def bounds(images: Tensor, eps: float, normalization: Normalization | None = None) -> tuple[Tensor, Tensor]:
     """With `normalization`, the images and the bounds are normalised, and eps is still in pixels."""
+    if images.is_mps:  # which has no float64
+        lower, upper = bounds(images.cpu(), eps, normalization)
+        return lower.to(images.device), upper.to(images.device)
     exact = images.double()
     radius = exact.new_tensor(eps)
     if normalization is None:

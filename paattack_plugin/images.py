@@ -15,6 +15,7 @@ from .checks import check_pixel_amount, check_pixel_range
 from .files import StrPath, sha256, write_bytes
 
 MAX_PIXELS = 80_000_000
+MAX_ASPECT = 200  # scaling up the short edge of a thinner strip would exhaust memory
 # Listed, because some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 # Photos that Pillow cannot read. They are reported, not passed over in silence.
@@ -74,6 +75,8 @@ def open_image(path: StrPath) -> Image.Image:
         with _open(Path(path)) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if max(image.size) > MAX_ASPECT * min(image.size):
+                raise ValueError(f"one side is over {MAX_ASPECT} times the other")
             _scale_transparent_colour(image)
             return as_viewed(image)
     except Image.DecompressionBombError:

@@ -82,8 +82,9 @@ def truncated_jpeg():
         (truncated_jpeg(), "truncated"),
         (png((9000, 9000), 8, 0, b""), "over the limit"),
         (png((10**5, 10**5), 8, 0, b""), "over the limit"),
+        (png((60000, 1), 8, 0, b""), "200 times"),
     ],
-    ids=["empty", "truncated", "large", "huge"],
+    ids=["empty", "truncated", "large", "huge", "strip"],
 )
 def test_bad_files_are_named_with_the_cause(content, cause, tmp_path):
     (tmp_path / "bad.jpg").write_bytes(content)

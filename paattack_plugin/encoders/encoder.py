@@ -114,7 +114,7 @@ class Encoder:
 
     def batch_size(self, x: Tensor) -> int:
         rows, columns = self.grid(x)
-        return default_batch_size(rows * columns, self.device)
+        return default_batch_size(rows * columns, x.shape[-2] * x.shape[-1], self.device)
 
     @property
     def device(self) -> torch.device:

@@ -22,9 +22,12 @@ class Framing:
     # torchvision rounds an odd margin and transformers floors it. One pixel's shift undoes an attack.
     rounds_margin: bool = False
     fill: tuple[int, ...] = (0, 0, 0)
+    canvas: Size | None = None  # pad to this before resizing
 
     def apply(self, images: Tensor) -> Tensor:
         """Frame a [0, 1] batch, differentiably. Like 8-bit resizing, it clips after each axis."""
+        if self.canvas:
+            images = self._centre(images, self.canvas)
         for height, width in self.sizes:
             if width != images.shape[-1]:
                 columns = _filter(images.shape[-1], width, self.resample, images.device, images.dtype)
@@ -32,28 +35,31 @@ class Framing:
             if height != images.shape[-2]:
                 rows = _filter(images.shape[-2], height, self.resample, images.device, images.dtype)
                 images = (rows @ images).clamp(0, 1)
+        return self._centre(images, self.crop)
+
+    def apply_to_image(self, image: Image.Image) -> Image.Image:
+        if self.canvas:
+            image = self._centre_image(image, self.canvas)
+        for height, width in self.sizes:
+            image = image.resize((width, height), self.resample)
+        return self._centre_image(image, self.crop)
+
+    def _centre(self, images: Tensor, size: Size) -> Tensor:
         height, width = images.shape[-2:]
-        if (height, width) == self.crop:
+        if (height, width) == size:
             return images
-        top, left = self._corner(height, width)
-        margins = (-left, left + self.crop[1] - width, -top, top + self.crop[0] - height)
+        top, left = self._offset(height - size[0]), self._offset(width - size[1])
+        margins = (-left, left + size[1] - width, -top, top + size[0] - height)
         channels = zip(images.unbind(1), self.fill, strict=True)
         return torch.stack([F.pad(channel, margins, value=fill / 255) for channel, fill in channels], 1)
 
-    def apply_to_image(self, image: Image.Image) -> Image.Image:
-        for height, width in self.sizes:
-            image = image.resize((width, height), self.resample)
-        top, left = self._corner(image.height, image.width)
-        framed = Image.new("RGB", self.crop[::-1], self.fill)
-        framed.paste(image, (-left, -top))
-        return framed
+    def _centre_image(self, image: Image.Image, size: Size) -> Image.Image:
+        centred = Image.new("RGB", size[::-1], self.fill)
+        centred.paste(image, (-self._offset(image.width - size[1]), -self._offset(image.height - size[0])))
+        return centred
 
-    def _corner(self, height: int, width: int) -> Size:
-        top, left = (
-            round(margin / 2) if self.rounds_margin and margin > 0 else int(margin / 2)
-            for margin in (height - self.crop[0], width - self.crop[1])
-        )
-        return top, left
+    def _offset(self, margin: int) -> int:
+        return round(margin / 2) if self.rounds_margin and margin > 0 else int(margin / 2)
 
 
 def scale_shortest_edge(size: Size, edge: int) -> Size:

@@ -16,6 +16,7 @@ PRECISIONS = ("auto", *DTYPES)
 # Leaves fp16 four orders of magnitude to grow in, and more than four to shrink in.
 _FP16_GRADIENT_PEAK = 4.0
 _TOKENS_PER_BATCH = {"cpu": 1600, "cuda": 16384}
+_PIXELS_PER_BATCH = 2**24  # full-size photos outweigh the encoder's activations
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -35,9 +36,10 @@ def _cpu_has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def default_batch_size(tokens_per_image: int, device: torch.device) -> int:
+def default_batch_size(tokens_per_image: int, pixels_per_image: int, device: torch.device) -> int:
     """Enough rows to keep the matrix products busy; on a CPU, few enough to stay in the cache."""
-    return max(1, _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cpu"]) // tokens_per_image)
+    tokens = _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cpu"])
+    return max(1, min(tokens // tokens_per_image, _PIXELS_PER_BATCH // pixels_per_image))
 
 
 @contextmanager

@@ -51,4 +51,6 @@ class AnswerStore:
             write_json(self._path(task, image), {**self.answers(task, image), prompt: answer})
 
     def _path(self, task: Task, image: Path) -> Path:
-        return self.root / f"{name_hash(self.victim_key, task.max_new_tokens, sha256(image.read_bytes()))}.json"
+        # With the name, two processes that hold copies of one photo do not write the same file.
+        key = name_hash(self.victim_key, task.max_new_tokens, image.name, sha256(image.read_bytes()))
+        return self.root / f"{key}.json"

@@ -66,6 +66,8 @@ def evaluate(
     if limit is not None:
         check_count("limit", limit)
     check_count("answer_batch_size", answer_batch_size)
+    if victims is not None and not (isinstance(victims, Mapping) and all(map(callable, victims.values()))):
+        raise TypeError('victims must map names to callables, such as {"my model": answer}.')
     names = folder.source_names(images, out, OUTPUTS)
     matched = [task.match(names) for task in tasks]
     encoder = Encoder.of(model)

@@ -22,6 +22,7 @@ from ..images import as_viewed, content_hash, find_images, nearest_levels, open_
 
 T = TypeVar("T")
 Named = tuple[str, Image.Image | Tensor]
+_IMAGE = (str, os.PathLike, Image.Image)
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,9 @@ def named_images(images: Any, limit: int, seed: int) -> tuple[Iterator[Named], i
     if indexed and not isinstance(images, IterableDataset):
         indices = sample(range(len(images)), limit, seed)
         items, count = (images[index] for index in indices), len(indices)
-        if not indices or getattr(image_of(images[indices[0]]), "ndim", 3) != 4:  # else a list of batches
-            return (_named(index, image_of(item)) for index, item in zip(indices, items, strict=True)), count
-    singles = itertools.chain.from_iterable(_unbatched(image_of(item)) for item in images)
+        if not indices or len(_images_in(images[indices[0]])) == 1:  # else a list of batches
+            return (_named(index, _images_in(item)[0]) for index, item in zip(indices, items, strict=True)), count
+    singles = itertools.chain.from_iterable(map(_images_in, images))
     return itertools.starmap(_named, enumerate(itertools.islice(singles, limit))), None
 
 
@@ -63,8 +64,12 @@ def image_of(item: Any) -> Any:
     return item[0] if isinstance(item, tuple | list) else item
 
 
-def _unbatched(images: Any) -> Iterable[Any]:
-    return images if getattr(images, "ndim", 3) == 4 else [images]
+def _images_in(item: Any) -> Sequence[Any]:
+    """Loaders batch images as one tensor, or as a list where they cannot be stacked, with labels or not."""
+    if isinstance(item, list) and all(isinstance(each, _IMAGE) or getattr(each, "ndim", 0) == 3 for each in item):
+        return item
+    images = image_of(item)
+    return images if isinstance(images, tuple | list) or getattr(images, "ndim", 3) == 4 else [images]
 
 
 def _named(index: int, image: Any) -> Named:

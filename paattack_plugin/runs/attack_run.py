@@ -1,6 +1,7 @@
 """Attacking image files into an adversarial data set."""
 
 import itertools
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,8 @@ from ..files import sha256
 from ..images import ImageError, encode_png, nearest_levels, open_image, read_image, to_tensor, to_uint8
 from . import folder, shards
 from .dataset import OUTPUTS, AdversarialDataset
+
+_LONGEST_NAME = 255  # bytes, on the usual file systems
 
 
 @dataclass(frozen=True)
@@ -95,12 +98,14 @@ def attack_files(
 def _read_if_new(
     attack: EncoderAttack, dataset: AdversarialDataset, images: Path, name: str, keep_size: bool
 ) -> _Source | None:
-    digest = ""
+    path, digest = images / name, ""
+    if len(os.fsencode(dataset.clean(name).name)) > _LONGEST_NAME:
+        raise ImageError(f"{path}: the name leaves no room for .png; shorten it.")
     with suppress(OSError):  # open_image names the cause
-        digest = sha256((images / name).read_bytes()) if (images / name).is_file() else ""
+        digest = sha256(path.read_bytes()) if path.is_file() else ""
     if dataset.is_done(name, digest):
         return None
-    image = open_image(images / name)
+    image = open_image(path)
     return _Source(name, digest, to_tensor(image if keep_size else attack.encoder.frame(image)))
 
 

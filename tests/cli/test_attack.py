@@ -68,8 +68,10 @@ def test_keep_size_and_figures_for_a_finished_run(paattack, command, photos, out
 def test_damaged_images_are_named_and_the_rest_are_done(paattack, command, photos, out):
     (photos / "bad.jpg").write_bytes(b"not a photo")
     (photos / "gone.png").symlink_to(photos / "nowhere.png")
+    tiny.write_images(photos, ["x" * 250 + ".png"])
     status, _, errors = paattack(*command)
     assert status == 1
+    assert "shorten it" in errors
     assert "bad.jpg: damaged" in errors
     assert "broken link" in errors
     assert list(manifest(out)) == NAMES

@@ -50,6 +50,9 @@ CASES = {
     **{f"timm {mode}": timm_case(mode) for mode in ("center", "squash", "border")},
     **{f"open_clip {mode}": open_clip_case(mode) for mode in ("shortest", "squash", "longest")},
     "CLIP": transformers_case(tiny.clip, hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32, **STATS)),
+    "LLaVA, padded": transformers_case(
+        tiny.llava, hf.LlavaImageProcessor(do_pad=True, size={"shortest_edge": 32}, crop_size=32, **STATS)
+    ),
     "SigLIP": transformers_case(tiny.siglip, hf.SiglipImageProcessor(size={"height": 32, "width": 32})),
     "DINOv2 at its processor's size": transformers_case(
         lambda: tiny.lively(hf.Dinov2Model(hf.Dinov2Config(**{**tiny.SQUARE, "image_size": 64}))),
@@ -83,6 +86,10 @@ def test_pixels_match_the_real_preprocessing(case, size):
         pixels = encoder.normalization.apply(framed)
         pixels = encoder.tower.patches(pixels) if encoder.tower.size is None else pixels[0]
         assert (pixels - expected).abs().max() * min(encoder.normalization.std) < 2.1 / 255
+
+
+def test_large_photos_go_in_small_batches(vit):
+    assert Encoder(vit).batch_size(torch.empty(0, 3, 3000, 4000)) == 1 < Encoder(vit).batch_size(tiny.images())
 
 
 def test_attack_survives_a_png_and_the_real_preprocessing(case, tmp_path):

@@ -20,6 +20,8 @@ def own_tokens(model, image):
     if model.config.model_type == "idefics3":
         inputs = processor(image, do_image_splitting=False, size={"longest_edge": 512}, return_tensors="pt")
         return model.model.vision_model(inputs["pixel_values"][0]).last_hidden_state
+    if model.config.model_type == "siglip":
+        return model.vision_model(**processor(image, return_tensors="pt")).last_hidden_state
     return model.base_model(**processor(image, return_tensors="pt")).last_hidden_state[:, 1:]
 
 
@@ -28,6 +30,7 @@ def own_tokens(model, image):
     [
         "timm:vit_small_patch16_224.augreg_in21k_ft_in1k",
         "hf:google/vit-base-patch16-224",
+        "hf:google/siglip-base-patch16-224",
         "hf:facebook/dinov2-small",
         "hf:HuggingFaceTB/SmolVLM-256M-Instruct",
     ],

@@ -81,6 +81,7 @@ def test_every_kind_of_source_gives_the_same_prototypes(vit, tmp_path):
     hashes = set()
     for source in (
         *(x, folder, str(folder), sorted(folder.iterdir()), [tiny.pillow(image) for image in x]),
+        *(DataLoader(sorted(map(str, folder.iterdir())), 3), DataLoader(list(x), 3, collate_fn=list)),
         *(dataset, DataLoader(dataset, 3), DataLoader(list(x), 2), list(x.split(3)), [{"image": i} for i in x]),
     ):
         built = Prototypes.build(vit, source, k=3, precision="fp32")

@@ -72,6 +72,9 @@ class TransformersTower(Tower):
             share = self.usual_crop_share
             resized = scale_shortest_edge(size, round(min(crop) / share)) if share else crop
             return Framing((resized,), crop, self.resample)
+        canvas = None
+        if getattr(self.processor, "do_pad", False) and hasattr(self.processor, "pad_to_square"):  # LLaVA's option
+            size = canvas = (max(size), max(size))
         # A processor that is stale about the size still tells the share that is cropped.
         scale = crop[0] / (processor_size(self.processor) or crop)[0]
         if edge := self.processor.size.get("shortest_edge"):
@@ -83,7 +86,8 @@ class TransformersTower(Tower):
             )
         else:
             resized = crop
-        return Framing((resized,), crop, self.resample)
+        fill = tuple(int(255 * value) for value in self.processor.image_mean) if canvas else (0, 0, 0)
+        return Framing((resized,), crop, self.resample, fill=fill, canvas=canvas)
 
     def embed(self, pixels: Tensor) -> Tensor:
         hidden = self.run(pixels)[0]
