@@ -41,13 +41,13 @@ class TransformersVictim:
         return self.processor(
             images=[[image] for image in images],
             text=texts,
-            images_kwargs=options,
+            images_kwargs={**options, "return_tensors": "pt"},
             text_kwargs={
                 "padding": True,
                 "padding_side": "left",
                 "add_special_tokens": not (start and texts[0].startswith(start)),
+                "return_tensors": "pt",
             },
-            return_tensors="pt",
         )
 
     def __call__(self, images: list[Image.Image], prompts: list[str], max_new_tokens: int = 20) -> list[str]:

@@ -28,7 +28,11 @@ def transformers_reference(path, prefix, layer=None):
     def reference(model, pixels):
         model = copy.deepcopy(model)
         model.set_attn_implementation("eager")
-        output = model.get_submodule(path)(pixels, output_hidden_states=True, output_attentions=True)
+        vision = model.get_submodule(path)
+        if not isinstance(vision, hf.PreTrainedModel):  # in older transformers it records no attention by itself
+            state, vision = vision.state_dict(), hf.AutoModel.from_config(vision.config).eval()
+            vision.vision_model.load_state_dict(state)
+        output = vision(pixels, output_hidden_states=True, output_attentions=True)
         tokens = output.last_hidden_state if layer is None else output.hidden_states[layer]
         return tokens[:, prefix:], output.attentions[2][:, :, 0, prefix:].mean(1) if prefix else None
 

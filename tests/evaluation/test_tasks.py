@@ -77,6 +77,7 @@ def test_pope_reports_the_share_of_yes(tmp_path):
     "entry",
     [
         {"question": "Which?\nA. cat\nB. dog\nPlease answer directly.", "answer": "B"},
+        {"question": "Which?\nA.\xa0cat\nB.\xa0dog", "answer": "B"},
         {"question": "Which? A. cat B. dog", "answer": "b"},
         {"question": "Which?", "choices": ["cat", "dog"], "answer": "dog"},
     ],

@@ -8,7 +8,7 @@ from .reading import read_json_lines, text
 from .task import Answered, Question, Task
 
 INSTRUCTION = "Answer with the letter of the correct option."
-_OPTION = re.compile(r"(?:^|\s)\(?([A-Z])[.):] +(.+?)(?=\s\(?[A-Z][.):] |$)", re.MULTILINE)
+_OPTION = re.compile(r"(?:^|\s)\(?([A-Z])[.):]\s+(.+?)(?=\s\(?[A-Z][.):]\s|$)", re.MULTILINE)
 
 
 class Choices(Task):

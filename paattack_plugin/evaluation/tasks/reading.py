@@ -6,12 +6,12 @@ from typing import Any
 
 
 def read_json(path: Path) -> Any:
-    return _parse(_read(path), path, first_line=1)
+    return _parse(_read(path), path, first_line=1, kind="JSON")
 
 
 def read_json_lines(path: Path) -> list[Any]:
     lines = enumerate(_read(path).split("\n"), 1)
-    return [_parse(line, path, number) for number, line in lines if line.strip()]
+    return [_parse(line, path, number, "JSON Lines, one object a line") for number, line in lines if line.strip()]
 
 
 def text(value: object) -> str:
@@ -28,8 +28,8 @@ def _read(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8 text; save it again with that encoding.") from error
 
 
-def _parse(content: str, path: Path, first_line: int) -> Any:
+def _parse(content: str, path: Path, first_line: int, kind: str) -> Any:
     try:
         return json.loads(content)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}).") from error
+        raise ValueError(f"{path}, line {first_line + error.lineno - 1}: not valid {kind} ({error.msg}).") from error
