@@ -1,6 +1,7 @@
 """Pretrained models by name: timm:NAME, hf:ID_OR_FOLDER, open_clip:ARCH/TAG, open_clip:hf-hub:ID."""
 
 import importlib
+import os
 from typing import Any
 
 import torch
@@ -39,6 +40,9 @@ def _load_timm(name: str, device: torch.device) -> nn.Module:
 
 
 def _load_transformers(name: str, device: torch.device) -> nn.Module:
+    name = os.path.expanduser(name)  # the shell leaves ~ alone after "hf:"
+    if name.startswith(("/", ".")) and not os.path.isdir(name):
+        raise FileNotFoundError(f"No model folder at {name}.")
     transformers = require("transformers", "vlm")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     saved_class = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)

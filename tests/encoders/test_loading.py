@@ -14,13 +14,14 @@ from tests import tiny
     ("name", "message"),
     [
         ("vit_small_patch16_224", "timm:NAME"),
+        ("hf:./absent/model", "No model folder"),
         ("open_clip:ViT-B-32", "no pretrained weights"),
         ("timm:vit_base_patch16_gap_224.none", "pretrained tag"),
         ("timm:vit_large_patch14_224", "no pretrained weights"),
     ],
 )
 def test_names_without_pretrained_weights_are_refused(name, message):
-    with pytest.raises((ValueError, RuntimeError), match=message):
+    with pytest.raises((ValueError, RuntimeError, OSError), match=message):
         load_model(name)
 
 
