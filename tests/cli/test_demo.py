@@ -11,7 +11,7 @@ def test_the_cat_is_named_until_it_is_attacked(paattack, tmp_path):
     status, output, _ = paattack("demo", "--out", tmp_path)
     assert status == 0
     captions = re.findall(r"L-inf (\d)/255: +(.*)", output)
-    named = [(linf, bool(re.search(r"\b(cat|kitten)", caption.lower()))) for linf, caption in captions]
+    named = [(linf, bool(re.search(r"\b(cat|kitten)s?\b", caption.lower()))) for linf, caption in captions]
     assert named == [("0", True), ("4", True), ("4", False)]
     assert np.abs(tiny.levels(tmp_path / "adversarial.png") - tiny.levels(tmp_path / "clean.png")).max() == 4
     assert (tmp_path / "figure.png").exists()
