@@ -21,6 +21,8 @@ def process_group() -> Iterator[None]:
     dist.init_process_group("gloo", timeout=timedelta(days=7))
     try:
         yield
+        # Nobody leaves while the leader still writes: torchrun kills all if one process fails on its way out.
+        dist.barrier()
     finally:
         dist.destroy_process_group()
 
