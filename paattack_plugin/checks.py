@@ -38,11 +38,15 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
 
 
+def check_floats(images: Tensor) -> None:
+    if not images.is_floating_point():
+        raise TypeError(f"Images must be floats in [0, 1], not {images.dtype}; use x.float() / 255.")
+
+
 def check_batch(images: object) -> None:
     if not isinstance(images, Tensor):
         raise TypeError(f"Images must be a (B, 3, H, W) tensor in [0, 1], not {type(images).__name__}.")
-    if not images.is_floating_point():
-        raise TypeError(f"Images must be floats in [0, 1], not {images.dtype}; use x.float() / 255.")
+    check_floats(images)
     if images.ndim != 4 or images.shape[1] != 3 or 0 in images.shape[2:]:
         raise ValueError(
             f"Images must have the shape (B, 3, H, W), not {tuple(images.shape)}. Use x[None] for one image, "

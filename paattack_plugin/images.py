@@ -11,7 +11,7 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from .budget import whole_levels
-from .checks import check_pixel_amount, check_pixel_range
+from .checks import check_floats, check_pixel_amount, check_pixel_range
 from .files import StrPath, sha256, write_bytes
 
 MAX_PIXELS = 80_000_000
@@ -143,8 +143,7 @@ def to_uint8(adversarial: Tensor, clean: Tensor, eps: float) -> Tensor:
     if adversarial.shape != clean.shape:
         raise ValueError(f"The shapes differ: {tuple(adversarial.shape)} and {tuple(clean.shape)}.")
     for images in (adversarial, clean):
-        if not images.is_floating_point():
-            raise TypeError(f"Images must be floats in [0, 1], not {images.dtype}; use x.float() / 255.")
+        check_floats(images)
         check_pixel_range(images, "Undo any normalisation first.")
     levels = whole_levels(eps) if check_pixel_amount("eps", eps) else 0
     exact = clean.detach().to(adversarial.device, torch.float32) * 255

@@ -11,7 +11,7 @@ from .attackvlm import AttackVLM
 from .base import EncoderAttack
 from .mix import MixAttack
 from .noise import SignNoise
-from .pa import PAAttack
+from .pa import PA_OPTIONS, PAAttack
 from .veattack import VEAttack
 
 ATTACKS: dict[str, type[EncoderAttack]] = {
@@ -22,7 +22,7 @@ ATTACKS: dict[str, type[EncoderAttack]] = {
 }
 ATTACK_NAMES = (*(name + preset for name in ATTACKS for preset in ("", "-fast", "-strong")), "noise")
 _OWN_OPTIONS = {
-    "pa": ("guidance_weight", "temperature", "attention_layer", "token_weights", "selection"),
+    "pa": PA_OPTIONS,
     "mix": ("words", "tokenizer", "text_embeddings"),
 }
 

@@ -15,6 +15,7 @@ from ..prototypes import Prototypes
 from .base import EncoderAttack
 from .cosine import unit
 
+PA_OPTIONS = ("guidance_weight", "temperature", "attention_layer", "token_weights", "selection")
 TOKEN_WEIGHTS = ("auto", "attention", "norm", "uniform")
 SELECTIONS = ("farthest", "nearest")
 ATTENTION_TEMPERATURE = 1 / 20
@@ -112,8 +113,7 @@ class PAAttack(EncoderAttack):
         return "attention" if encoder.tower.has_class_token else "norm"
 
     def settings(self) -> dict[str, Any]:
-        names = ("guidance_weight", "temperature", "attention_layer", "token_weights", "selection")
-        own = {name: getattr(self, name) for name in names}
+        own = {name: getattr(self, name) for name in PA_OPTIONS}
         return {**super().settings(), **own, "prototypes": fingerprint([self.prototypes.tokens])}
 
     def objective(self, encoder: Encoder, clean: Tensor) -> Objective:

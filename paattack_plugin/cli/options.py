@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..attacks import needs_prototypes
-from ..attacks.pa import SELECTIONS, TOKEN_WEIGHTS
+from ..attacks.pa import PA_OPTIONS, SELECTIONS, TOKEN_WEIGHTS
 from ..checks import check_count, check_number, check_pixel_amount
 from ..encoders import Encoder, load_model
 from ..encoders.defences import load_visual_weights, read_visual_weights
@@ -21,10 +21,7 @@ from ..runs import shards
 from ..runs.attack_run import file_budget
 
 T = TypeVar("T")
-_ATTACK_OPTIONS = (
-    *("steps", "alpha", "random_start", "precision", "batch_size", "seed"),
-    *("guidance_weight", "temperature", "attention_layer", "token_weights", "selection", "words"),
-)
+_ATTACK_OPTIONS = ("steps", "alpha", "random_start", "precision", "batch_size", "seed", "words", *PA_OPTIONS)
 
 
 def _flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
