@@ -39,6 +39,13 @@ def frozen_weights(tower: Tower, dtype: torch.dtype) -> Iterator[None]:
 
 
 @contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        _replace(stack, vars(module), "forward", forward)
+        yield
+
+
+@contextmanager
 def plain_execution(tower: Tower, wrapper: nn.Module | None) -> Iterator[None]:
     """Run in this thread, uncompiled and once, which is the only way that hooks see the true pass."""
     with ExitStack() as stack:
@@ -49,7 +56,7 @@ def plain_execution(tower: Tower, wrapper: nn.Module | None) -> Iterator[None]:
                     _replace(stack, vars(module), flag, False)
         for module in wrapper.modules() if wrapper is not None else ():
             if isinstance(module, PARALLEL_WRAPPERS):
-                _replace(stack, vars(module), "forward", module.module)
+                stack.enter_context(replaced_forward(module, module.module))
         stack.enter_context(tower.stem.register_forward_pre_hook(_match_weights, with_kwargs=True))
         yield
 

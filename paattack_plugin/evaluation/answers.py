@@ -1,4 +1,4 @@
-"""Asking a victim, and keeping its answers so that none is asked for twice."""
+"""Keeping a victim's answers, so that none is asked for twice."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from tqdm.auto import tqdm
 
 from ..attacks import EncoderAttack, make_attack
 from ..budget import whole_levels
@@ -22,6 +21,7 @@ from ..prototypes import Prototypes
 from ..runs import dataset, folder, shards
 from ..runs.attack_run import attack_files, file_budget, run_settings
 from .answers import AnswerStore
+from .asking import ask_victim
 from .report import render_report
 from .sample import Sample, draw_sample
 from .scoring import Condition, TaskQuestions, image_sets, score_condition, transcript
@@ -89,7 +89,8 @@ def evaluate(
             if failed := attack_files(each.attack, images, sample.names, root, figures=figures, model_name=model_name):
                 raise OSError(f"{failed[0]} became unreadable during the run; run the command again.")
         stores = {
-            name: _ask(name, victim, out, conditions, questions, answer_batch_size) for name, victim in victims.items()
+            name: ask_victim(name, victim, out / "answers", conditions, questions, answer_batch_size)
+            for name, victim in victims.items()
         }
         shards.gather(None)  # wait for every process's answers
         settings = {
@@ -143,26 +144,6 @@ def _announce(sample: Sample, questions: TaskQuestions, available: Sequence[int]
     for (task, chosen), count in zip(questions, available, strict=True):
         lines.append(f"{task.name}: evaluating {len(chosen)} of the {count} images that have annotations.")
     print(*lines, sep="\n", file=sys.stderr)
-
-
-def _ask(
-    name: str,
-    victim: Victim,
-    out: Path,
-    conditions: Sequence[Condition],
-    questions: TaskQuestions,
-    batch_size: int,
-) -> AnswerStore:
-    store = AnswerStore(out / "answers", victim.fingerprint() if isinstance(victim, TransformersVictim) else name)
-    sets = image_sets(conditions)
-    mine = set(shards.my_share(sorted({image for _, asked in questions for image in asked})))
-    total = len(sets) * sum(len(mine & asked.keys()) for _, asked in questions)
-    with tqdm(total=total, desc="answers", unit="image", disable=not shards.is_leader()) as bar:
-        for _, _, path in sets:
-            for task, asked in questions:
-                work = ((path(image), each) for image, each in asked.items() if image in mine)
-                store.fill(victim, task, work, batch_size, bar.update)
-    return store
 
 
 def _write(
