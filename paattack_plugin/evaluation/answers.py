@@ -21,6 +21,10 @@ class AnswerStore:
     def answers(self, task: Task, image: Path) -> dict[str, str]:
         return read_record(self._path(task, image)) or {}
 
+    def unanswered(self, task: Task, image: Path, questions: Sequence[Question]) -> list[str]:
+        known = self.answers(task, image)
+        return [prompt for prompt in dict.fromkeys(question.prompt for question in questions) if prompt not in known]
+
     def fill(
         self,
         victim: Victim,
@@ -31,8 +35,7 @@ class AnswerStore:
     ) -> None:
         queue: list[tuple[Path, str]] = []
         for image, questions in work:
-            known = self.answers(task, image)
-            queue += [(image, prompt) for prompt in dict.fromkeys(q.prompt for q in questions) if prompt not in known]
+            queue += [(image, prompt) for prompt in self.unanswered(task, image, questions)]
             while len(queue) >= batch_size:
                 self._ask(victim, task, queue[:batch_size])
                 del queue[:batch_size]

@@ -24,10 +24,19 @@ def ask_victim(
     """A few images go through all the tasks together, so that the vision tower sees each of them once."""
     model = victim.model if isinstance(victim, TransformersVictim) else None
     store = AnswerStore(root, victim.fingerprint() if isinstance(victim, TransformersVictim) else name)
-    mine = shards.my_share(sorted({image for _, asked in questions for image in asked}))
+    sets = image_sets(conditions)
+
+    def is_answered(image: str) -> bool:
+        return not any(
+            store.unanswered(task, path(image), asked[image])
+            for _, _, path in sets
+            for task, asked in questions
+            if image in asked
+        )
+
+    mine = shards.my_share_of_unfinished(sorted({image for _, asked in questions for image in asked}), is_answered)
     mine = sorted(mine, key=lambda image: [image in asked for _, asked in questions])  # keeps batches full
     groups = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
-    sets = image_sets(conditions)
     total = len(sets) * sum(image in asked for _, asked in questions for image in mine)
     with tqdm(total=total, desc="answers", unit="image", disable=not shards.is_leader()) as bar:
         for _, _, path in sets:

@@ -56,7 +56,7 @@ def attack_files(
     """Attack what is not yet done of `names`, relative to `images`. Returns those that could not be read."""
     dataset = AdversarialDataset(out)
     shards.on_leader(lambda: folder.claim(out, "attack", run_settings(attack, keep_size), OUTPUTS, model=model_name))
-    share = shards.my_share(names)
+    share = shards.my_share_of_unfinished(names, lambda name: _is_done(dataset, images, name))
     failed: list[str] = []
     label = f"{attack.attack} {whole_levels(attack.eps)}/255"
     try:
@@ -65,15 +65,11 @@ def attack_files(
             def pending() -> Iterator[_Source]:
                 for name in share:
                     try:
-                        source = _read_if_new(attack, dataset, images, name, keep_size)
+                        yield _read(attack, dataset, images, name, keep_size)
                     except ImageError as error:
-                        source = None
                         failed.append(name)
                         tqdm.write(f"Skipped {error}", file=sys.stderr)
-                    if source is None:
                         bar.update()
-                    else:
-                        yield source
 
             for _, same_size in itertools.groupby(pending(), lambda source: source.pixels.shape):
                 for first in same_size:
@@ -86,26 +82,32 @@ def attack_files(
             with suppress(OSError):  # a full disk must not hide the first error
                 dataset.write_manifest(failed)
         raise
-    if figures:
-        for name in share:
-            if name not in failed:
-                _draw(dataset, name, attack.encoder)
     all_failed = sorted(itertools.chain(*shards.gather(failed)))
+    if figures:
+        for name in shards.my_share(sorted({*names} - {*all_failed})):
+            _draw(dataset, name, attack.encoder)
     shards.on_leader(lambda: dataset.write_manifest(all_failed))
     return all_failed
 
 
-def _read_if_new(
-    attack: EncoderAttack, dataset: AdversarialDataset, images: Path, name: str, keep_size: bool
-) -> _Source | None:
-    path, digest = images / name, ""
+def _is_done(dataset: AdversarialDataset, images: Path, name: str) -> bool:
+    # Without a record the source is not read, so that a new run starts at once.
+    return dataset.record(name) is not None and dataset.is_done(name, _digest(images / name))
+
+
+def _digest(path: Path) -> str:
+    """Empty for a file that cannot be read; open_image names the cause."""
+    try:
+        return sha256(path.read_bytes()) if path.is_file() else ""
+    except OSError:
+        return ""
+
+
+def _read(attack: EncoderAttack, dataset: AdversarialDataset, images: Path, name: str, keep_size: bool) -> _Source:
+    path = images / name
     if len(os.fsencode(dataset.clean(name).name)) > _LONGEST_NAME:
         raise ImageError(f"{path}: the name leaves no room for .png; shorten it.")
-    with suppress(OSError):  # open_image names the cause
-        digest = sha256(path.read_bytes()) if path.is_file() else ""
-    if dataset.is_done(name, digest):
-        return None
-    image = open_image(path)
+    digest, image = _digest(path), open_image(path)
     return _Source(name, digest, to_tensor(image if keep_size else attack.encoder.frame(image)))
 
 

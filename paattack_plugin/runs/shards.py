@@ -47,6 +47,12 @@ def my_share(items: Sequence[T]) -> Sequence[T]:
     return items[rank() :: count()]
 
 
+def my_share_of_unfinished(names: Sequence[str], is_done: Callable[[str], bool]) -> Sequence[str]:
+    """Dealt after the finished ones are set aside, or a resumed run could leave one process all the work."""
+    finished = {name for share in gather(list(filter(is_done, my_share(names)))) for name in share}
+    return my_share([name for name in names if name not in finished])
+
+
 def gather(value: T) -> list[T]:
     """Every process's value, in rank order. It returns only when all have arrived."""
     if not _joined():

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 
 import pytest
@@ -39,6 +40,16 @@ def test_two_processes_give_the_same_answers(paattack, command, tmp_path):
     subprocess.run([*TORCHRUN, "-m", "paattack_plugin", *command], check=True, timeout=300)
     paattack(*command, "--out", tmp_path / "alone")
     assert (tmp_path / "out/answers.jsonl").read_text() == (tmp_path / "alone/answers.jsonl").read_text()
+
+
+def test_a_resumed_run_shares_out_what_is_left(paattack, command, tmp_path):
+    paattack(*command)
+    for seed, name in enumerate(sorted(annotations.NAMES)[::2], 5):  # both were the first process's
+        tiny.write_images(tmp_path / "photos", [name], seed=seed)
+    run = subprocess.run([*TORCHRUN, "-m", "paattack_plugin", *command], capture_output=True, text=True, timeout=300)
+    assert run.returncode == 0, run.stderr
+    first_process = dict(re.findall(r"(PAAttack|answers).*?\| \d+/(\d+)", run.stderr))
+    assert first_process == {"PAAttack": "1", "answers": str(3 * 4)}  # one image: in three versions, for four tasks
 
 
 def test_victim_encoder_is_the_one_attacked(paattack, command, guidance, llava_name, tmp_path):
