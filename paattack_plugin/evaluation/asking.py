@@ -38,7 +38,7 @@ def ask_victim(
     mine = sorted(mine, key=lambda image: [image in asked for _, asked in questions])  # keeps batches full
     groups = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
     total = len(sets) * sum(image in asked for _, asked in questions for image in mine)
-    with tqdm(total=total, desc="answers", unit="image", disable=not shards.is_leader()) as bar:
+    with tqdm(total=total, desc="answers", unit="image", disable=not (mine and shards.is_leader())) as bar:
         for _, _, path in sets:
             for group in groups:
                 with nullcontext() if model is None else each_image_encoded_once(model):

@@ -60,7 +60,7 @@ def attack_files(
     failed: list[str] = []
     label = f"{attack.attack} {whole_levels(attack.eps)}/255"
     try:
-        with tqdm(total=len(share), desc=label, unit="image", disable=not shards.is_leader()) as bar:
+        with tqdm(total=len(share), desc=label, unit="image", disable=not (share and shards.is_leader())) as bar:
 
             def pending() -> Iterator[_Source]:
                 for name in share:
