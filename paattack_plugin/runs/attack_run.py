@@ -19,10 +19,9 @@ from ..attacks import EncoderAttack
 from ..budget import whole_levels
 from ..encoders import Encoder
 from ..encoders.borrowing import module_modes
-from ..files import sha256
 from ..images import ImageError, encode_png, nearest_levels, open_image, read_image, to_tensor, to_uint8
 from . import folder, shards
-from .dataset import OUTPUTS, AdversarialDataset
+from .dataset import OUTPUTS, AdversarialDataset, source_digest
 
 _LONGEST_NAME = 255  # bytes, on the usual file systems
 
@@ -56,7 +55,7 @@ def attack_files(
     """Attack what is not yet done of `names`, relative to `images`. Returns those that could not be read."""
     dataset = AdversarialDataset(out)
     shards.on_leader(lambda: folder.claim(out, "attack", run_settings(attack, keep_size), OUTPUTS, model=model_name))
-    share = shards.my_share_of_unfinished(names, lambda name: _is_done(dataset, images, name))
+    share = shards.my_share_of_unfinished(names, lambda name: dataset.is_done(name, images / name))
     failed: list[str] = []
     label = f"{attack.attack} {whole_levels(attack.eps)}/255"
     try:
@@ -90,24 +89,11 @@ def attack_files(
     return all_failed
 
 
-def _is_done(dataset: AdversarialDataset, images: Path, name: str) -> bool:
-    # Without a record the source is not read, so that a new run starts at once.
-    return dataset.record(name) is not None and dataset.is_done(name, _digest(images / name))
-
-
-def _digest(path: Path) -> str:
-    """Empty for a file that cannot be read; open_image names the cause."""
-    try:
-        return sha256(path.read_bytes()) if path.is_file() else ""
-    except OSError:
-        return ""
-
-
 def _read(attack: EncoderAttack, dataset: AdversarialDataset, images: Path, name: str, keep_size: bool) -> _Source:
     path = images / name
     if len(os.fsencode(dataset.clean(name).name)) > _LONGEST_NAME:
         raise ImageError(f"{path}: the name leaves no room for .png; shorten it.")
-    digest, image = _digest(path), open_image(path)
+    digest, image = source_digest(path), open_image(path)
     return _Source(name, digest, to_tensor(image if keep_size else attack.encoder.frame(image)))
 
 

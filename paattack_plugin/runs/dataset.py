@@ -13,6 +13,14 @@ MANIFEST = "manifest.jsonl"
 OUTPUTS = ("clean", "adversarial", "records", "figures", MANIFEST)
 
 
+def source_digest(path: Path) -> str:
+    """Empty for a file that cannot be read; open_image names the cause."""
+    try:
+        return sha256(path.read_bytes()) if path.is_file() else ""
+    except OSError:
+        return ""
+
+
 @dataclass(frozen=True)
 class AdversarialDataset:
     """An image's `name` is its path relative to the source folder, with its suffix."""
@@ -39,9 +47,9 @@ class AdversarialDataset:
         for path, content in files.values():
             write_bytes(path, content)
 
-    def is_done(self, name: str, source_sha256: str) -> bool:
+    def is_done(self, name: str, source: Path) -> bool:
         record = self.record(name)
-        return record is not None and record["row"]["source_sha256"] == source_sha256 and self._intact(record)
+        return record is not None and record["row"]["source_sha256"] == source_digest(source) and self._intact(record)
 
     def write_manifest(self, failed: Collection[str] = ()) -> None:
         """One row for each finished image, except those whose source can no longer be read."""
