@@ -31,6 +31,11 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def resolved_precision(precision: str, device: torch.device) -> str:
+    """The name of the type that `precision` means on this device."""
+    return {dtype: name for name, dtype in DTYPES.items()}[compute_dtype(precision, device)]
+
+
 def _cpu_has_bf16() -> bool:
     # oneDNN's own answer is also yes where it only emulates bf16, so the CPU's flag is needed too.
     return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

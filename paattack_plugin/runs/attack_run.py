@@ -19,6 +19,7 @@ from ..attacks import EncoderAttack
 from ..budget import whole_levels
 from ..encoders import Encoder
 from ..encoders.borrowing import module_modes
+from ..encoders.tuned import resolved_precision
 from ..images import ImageError, encode_png, nearest_levels, open_image, read_image, to_tensor, to_uint8
 from . import folder, shards
 from .dataset import OUTPUTS, AdversarialDataset, source_digest
@@ -119,6 +120,7 @@ def _attack_batch(attack: EncoderAttack, dataset: AdversarialDataset, batch: lis
             "prototype": None if result.prototype_indices is None else int(result.prototype_indices[index]),
             "cosine": cosines[index],
             "seconds": seconds,
+            "precision": resolved_precision(attack.precision, encoder.device),  # a run may resume on other hardware
             "source_sha256": source.sha256,
         }
         trace = {

@@ -56,6 +56,18 @@ def test_the_budget_holds_in_the_files(paattack, command, out, eps, levels):
     )
 
 
+def test_the_manifest_names_the_precision_that_auto_chose(paattack, command, out, tmp_path):
+    def digests(folder):
+        return [row["adversarial_sha256"] for row in manifest(folder).values()]
+
+    paattack(*command, "--device", "cpu")
+    (chosen,) = {row["precision"] for row in manifest(out).values()}
+    for precision in ("fp32", "bf16"):
+        paattack(*command, "--device", "cpu", "--precision", precision, "--out", tmp_path / precision)
+        assert {row["precision"] for row in manifest(tmp_path / precision).values()} == {precision}
+        assert (digests(tmp_path / precision) == digests(out)) == (precision == chosen)
+
+
 def test_keep_size_and_figures_for_a_finished_run(paattack, command, photos, out):
     tiny.write_images(photos, ["tall.bmp"], (70, 35))
     assert paattack(*command, "--keep-size")[0] == 0
