@@ -19,21 +19,20 @@ _TOKENS_PER_BATCH = {"cpu": 1600, "cuda": 16384}
 _PIXELS_PER_BATCH = 2**24  # full-size photos outweigh the encoder's activations
 
 
-def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+def resolved_precision(precision: str, device: torch.device) -> str:
     """`auto` takes a 16-bit type only where the hardware multiplies it natively."""
     check_choice("precision", precision, PRECISIONS)
     if precision != "auto":
-        return DTYPES[precision]
+        return precision
     if device.type == "cuda":
         generation = torch.cuda.get_device_capability(device)[0]
-        return torch.bfloat16 if generation >= 8 else torch.float16 if generation == 7 else torch.float32
+        return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
     native = device.type == "cpu" and torch.backends.mkldnn.is_available() and _cpu_has_bf16()
-    return torch.bfloat16 if native else torch.float32
+    return "bf16" if native else "fp32"
 
 
-def resolved_precision(precision: str, device: torch.device) -> str:
-    """The name of the type that `precision` means on this device."""
-    return {dtype: name for name, dtype in DTYPES.items()}[compute_dtype(precision, device)]
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    return DTYPES[resolved_precision(precision, device)]
 
 
 def _cpu_has_bf16() -> bool:
