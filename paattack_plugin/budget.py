@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .encoders.normalization import Normalization
+from .preprocessing.normalization import Normalization
 
 
 def bounds(images: Tensor, eps: float, normalization: Normalization | None = None) -> tuple[Tensor, Tensor]:

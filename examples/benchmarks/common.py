@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from paattack_plugin import Encoder
-from paattack_plugin.encoders.tuned import compute_dtype
+from paattack_plugin.execution.precision import compute_dtype
 from paattack_plugin.images import find_images, open_image, to_tensor
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from pathlib import Path
 from paattack_plugin import PAAttack, Prototypes, load_model
 from paattack_plugin.evaluation import Captions, evaluate
 from paattack_plugin.evaluation.table import format_tables
-from paattack_plugin.pgd import MomentumRule
+from paattack_plugin.optimization import MomentumRule
 
 EPS = 2 / 255
 SIGN_STEPS = MomentumRule(momentum=(0.6, 0.6), decay=1, power=0, overshoot=0, region=None)

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torchattacks.attack import Attack
 from tqdm.auto import tqdm
 
-from .. import pgd
+from .. import optimization as pgd
 from ..budget import bounds
 from ..checks import check_batch, check_choice, check_count, check_pixel_amount, check_pixel_range
 from ..encoders import Encoder
-from ..encoders.borrowing import module_modes
-from ..encoders.normalization import Normalization
-from ..encoders.tuned import PRECISIONS
+from ..execution.borrowing import module_modes
+from ..execution.precision import PRECISIONS
+from ..preprocessing.normalization import Normalization
 from .datasets import SavesDatasets
 from .randomness import private_generators, uniform_noise
 from .result import AttackResult

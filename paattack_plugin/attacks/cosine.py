@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..pgd import Objective
+from ..optimization import Objective
 
 
 def unit(features: Tensor) -> Tensor:

@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, StackDataset
 
 from ..budget import whole_levels
 from ..checks import check_choice
-from ..encoders.borrowing import module_modes
-from ..encoders.normalization import Normalization
+from ..execution.borrowing import module_modes
 from ..files import StrPath, atomic_file
 from ..images import nearest_levels, to_uint8
+from ..preprocessing.normalization import Normalization
 from ..prototypes.guidance import image_of
 
 if TYPE_CHECKING:

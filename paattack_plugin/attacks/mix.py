@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 
 from ..encoders import Encoder
-from ..encoders.borrowing import module_modes
 from ..encoders.identity import fingerprint
+from ..execution.borrowing import module_modes
 from .base import EncoderAttack
 from .cosine import CosineToTarget, unit
 

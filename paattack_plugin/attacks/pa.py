@@ -10,7 +10,7 @@ from ..checks import check_choice, check_number
 from ..encoders import Encoder
 from ..encoders.identity import fingerprint
 from ..files import StrPath
-from ..pgd import Objective
+from ..optimization import Objective
 from ..prototypes import Prototypes
 from .base import EncoderAttack
 from .cosine import unit

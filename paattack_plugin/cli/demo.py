@@ -7,10 +7,10 @@ from PIL import Image
 
 from ..attacks import PAAttack, SignNoise
 from ..encoders import Encoder, load_model
-from ..encoders.loading import require
 from ..evaluation import TransformersVictim
 from ..evaluation.tasks.captions import PROMPT
 from ..images import open_image, save_png, to_tensor
+from ..optional import require
 from ..prototypes import Prototypes
 from ..runs.shards import choose_device
 

@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 
 from ..attacks import ATTACK_NAMES
-from ..encoders.loading import require
 from ..evaluation import TransformersVictim, evaluate
 from ..evaluation.run import OUTPUTS
 from ..evaluation.table import format_tables
 from ..evaluation.tasks import TASKS
+from ..optional import require
 from ..runs.folder import source_names
 from . import options
 

@@ -15,7 +15,7 @@ from ..checks import check_count, check_number, check_pixel_amount
 from ..encoders import Encoder, load_model
 from ..encoders.defences import load_visual_weights, read_visual_weights
 from ..encoders.loading import parse_model_name
-from ..encoders.tuned import PRECISIONS
+from ..execution.precision import PRECISIONS
 from ..prototypes import Prototypes
 from ..runs import shards
 from ..runs.attack_run import file_budget

@@ -9,15 +9,15 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..checks import check_batch, check_count
-from .borrowing import frozen_weights, module_modes, plain_execution
+from ..execution.borrowing import frozen_weights, module_modes, plain_execution
+from ..execution.precision import compute_dtype, default_batch_size, tuned_pass
+from ..execution.taps import Forward, input_of
+from ..preprocessing.framing import Framing, Size
+from ..preprocessing.normalization import UNNORMALIZED, Normalization
 from .families.custom import CustomTower, Reader
-from .framing import Framing, Size
 from .identity import EncoderIdentity, fingerprint
 from .locate import locate
-from .normalization import UNNORMALIZED, Normalization
-from .taps import Forward, input_of
 from .tower import Tower, as_size
-from .tuned import compute_dtype, default_batch_size, tuned_pass
 
 
 class Encoder:

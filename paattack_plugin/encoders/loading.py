@@ -1,11 +1,11 @@
 """Pretrained models by name: timm:NAME, hf:ID_OR_FOLDER, open_clip:ARCH/TAG, open_clip:hf-hub:ID."""
 
-import importlib
 import os
-from typing import Any
 
 import torch
 from torch import nn
+
+from ..optional import require
 
 
 def parse_model_name(name: str) -> tuple[str, str]:
@@ -22,13 +22,6 @@ def load_model(name: str, device: torch.device | str = "cpu") -> nn.Module:
     """The model in eval mode. A name with no pretrained weights is an error, and no remote code runs."""
     source, rest = parse_model_name(name)
     return _LOADERS[source](rest, torch.device(device)).to(device).eval()
-
-
-def require(library: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(library)
-    except ImportError as error:
-        raise ImportError(f'This needs {library}: run pip install ".[{extra}]" in the checkout.') from error
 
 
 def _load_timm(name: str, device: torch.device) -> nn.Module:

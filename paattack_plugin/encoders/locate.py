@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
+from ..execution.borrowing import PARALLEL_WRAPPERS
 from .families import FAMILIES
 from .tower import Tower, is_a
 
-PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _OTHER_ENCODERS = "For any other encoder, supply its tokens with Encoder.custom (see docs/models.md)."
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_count
-from .attention import class_attention
-from .framing import Framing, Size
-from .normalization import Normalization
-from .taps import Forward, input_of, output_of
+from ..execution.attention import class_attention
+from ..execution.taps import Forward, input_of, output_of
+from ..preprocessing.framing import Framing, Size
+from ..preprocessing.normalization import Normalization
 
 
 class Tower(ABC):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..encoders.loading import require
 from ..images import open_image
+from ..optional import require
 from .table import Results, attack_label, srr_text, tables
 
 GALLERY_IMAGES = 12

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ..encoders.borrowing import module_modes
 from ..encoders.families.transformers_tower import processor_size
 from ..encoders.identity import fingerprint
-from ..encoders.loading import require
+from ..execution.borrowing import module_modes
+from ..optional import require
 
 Victim = Callable[[list[Image.Image], list[str]], Sequence[str]]
 

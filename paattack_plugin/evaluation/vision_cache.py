@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ..encoders.borrowing import replaced_forward
 from ..encoders.identity import fingerprint
 from ..encoders.locate import locate
+from ..execution.borrowing import replaced_forward
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 
 from ..checks import check_batch, check_pixel_range
 from ..encoders import Encoder
-from ..encoders.borrowing import module_modes
+from ..execution.borrowing import module_modes
 from ..images import as_viewed, content_hash, find_images, nearest_levels, open_image, to_pillow, to_tensor
 
 T = TypeVar("T")

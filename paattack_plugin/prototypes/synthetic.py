@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw
 
-from ..encoders.framing import Size
+from ..preprocessing.framing import Size
 
 _SHAPES = 400
 

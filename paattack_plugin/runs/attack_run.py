@@ -18,8 +18,8 @@ from tqdm.auto import tqdm
 from ..attacks import EncoderAttack
 from ..budget import whole_levels
 from ..encoders import Encoder
-from ..encoders.borrowing import module_modes
-from ..encoders.tuned import resolved_precision
+from ..execution.borrowing import module_modes
+from ..execution.precision import resolved_precision
 from ..images import ImageError, encode_png, nearest_levels, open_image, read_image, to_tensor, to_uint8
 from . import folder, shards
 from .dataset import OUTPUTS, AdversarialDataset, source_digest

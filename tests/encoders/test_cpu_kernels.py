@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from paattack_plugin.encoders.cpu_kernels import CpuKernels
+from paattack_plugin.execution.cpu_kernels import CpuKernels
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..framing import Framing, Size
-from ..taps import Forward
+from ...execution.taps import Forward
+from ...preprocessing.framing import Framing, Size
 from ..tower import Tower
 
 Reader = Callable[[Any, Tensor], Tensor]

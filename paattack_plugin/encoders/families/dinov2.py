@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..framing import Size
+from ...preprocessing.framing import Size
 from ..tower import Tower
 from .transformers_tower import TransformersTower, has_model_type, processor_size
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..framing import Framing, Size, torchvision_framing
-from ..normalization import Normalization
-from ..taps import first_tensor
+from ...execution.taps import first_tensor
+from ...preprocessing.framing import Framing, Size, torchvision_framing
+from ...preprocessing.normalization import Normalization
 from ..tower import Tower, as_size, is_a
 from . import timm_vit
 

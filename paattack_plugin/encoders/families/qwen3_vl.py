@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..framing import Framing, Size
+from ...preprocessing.framing import Framing, Size
 from ..tower import Tower, is_a
 from .transformers_tower import TransformersTower, has_model_type
 

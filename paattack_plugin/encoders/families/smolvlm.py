@@ -4,7 +4,7 @@ from typing import Any
 
 from PIL import Image
 
-from ..framing import Framing, Size
+from ...preprocessing.framing import Framing, Size
 from ..tower import Tower
 from .transformers_tower import TransformersTower, has_model_type
 

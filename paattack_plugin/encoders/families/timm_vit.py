@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..framing import Framing, Size, torchvision_framing
-from ..normalization import Normalization
+from ...preprocessing.framing import Framing, Size, torchvision_framing
+from ...preprocessing.normalization import Normalization
 from ..tower import Tower, as_size, is_a
 
 _CROP_MODES = {"center": "shortest", "squash": "squash", "border": "longest"}

@@ -7,8 +7,8 @@ from typing import Any
 from PIL import Image
 from torch import Tensor, nn
 
-from ..framing import Framing, Size, scale_shortest_edge
-from ..normalization import UNNORMALIZED, Normalization
+from ...preprocessing.framing import Framing, Size, scale_shortest_edge
+from ...preprocessing.normalization import UNNORMALIZED, Normalization
 from ..tower import Tower, as_size, is_a
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,6 @@ from torch import Tensor
 from ..checks import check_choice
 from .cpu_kernels import CpuKernels
 from .taps import first_tensor
-from .tower import Tower
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = ("auto", *DTYPES)
@@ -47,7 +47,7 @@ def default_batch_size(tokens_per_image: int, pixels_per_image: int, device: tor
 
 
 @contextmanager
-def tuned_pass(tower: Tower, dtype: torch.dtype, batch_size: int) -> Iterator[None]:
+def tuned_pass(tower: Any, dtype: torch.dtype, batch_size: int) -> Iterator[None]:
     """One forward pass. All before the first block, and the residual stream, stays in fp32."""
     device = tower.device
     latest: list[Tensor] = []

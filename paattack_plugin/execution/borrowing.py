@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .locate import PARALLEL_WRAPPERS
-from .tower import Tower
+PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 @contextmanager
@@ -21,7 +20,7 @@ def module_modes(model: nn.Module, training: Callable[[nn.Module], bool] = lambd
 
 
 @contextmanager
-def frozen_weights(tower: Tower, dtype: torch.dtype) -> Iterator[None]:
+def frozen_weights(tower: Any, dtype: torch.dtype) -> Iterator[None]:
     """Stand detached weights in for the tower's: `dtype` for the blocks' matrix products, fp32 elsewhere.
 
     They are cast once a call instead of once a step, and autograd keeps nothing for their gradients.
@@ -46,7 +45,7 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 
 @contextmanager
-def plain_execution(tower: Tower, wrapper: nn.Module | None) -> Iterator[None]:
+def plain_execution(tower: Any, wrapper: nn.Module | None) -> Iterator[None]:
     """Run in this thread, uncompiled and once, which is the only way that hooks see the true pass."""
     with ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -1,0 +1,3 @@
+from .loop import MomentumRule, Objective, ascend
+
+__all__ = ["MomentumRule", "Objective", "ascend"]
