@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import unicodedata
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +15,22 @@ PARTIAL_FILES = ".paattack-*.partial"
 
 
 @contextmanager
+def errors_naming(path: StrPath) -> Iterator[None]:
+    """A failed write, as on a full disk, names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or error.filename is not None:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+
+
+@contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(PARTIAL_FILES.replace("*", uuid.uuid4().hex))
     try:
-        with partial.open("wb") as file:
+        with errors_naming(path), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -46,3 +58,8 @@ def sha256(content: bytes) -> str:
 def name_hash(*parts: object) -> str:
     """A file-safe key for names of any length or script."""
     return sha256(json.dumps(parts).encode())[:32]
+
+
+def printable(text: object) -> str:
+    """With control characters escaped, so that a name or an answer cannot drive the terminal."""
+    return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in str(text))

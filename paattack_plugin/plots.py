@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import ImageOps
@@ -20,8 +22,14 @@ _PANEL_INCHES = 3.4
 
 
 def save(figure: Figure, path: StrPath) -> None:
-    with atomic_file(Path(path)) as file:
+    """In the format that the suffix names. A PDF's fonts are TrueType, as publishers refuse Type 3."""
+    with atomic_file(Path(path)) as file, rc_context({"pdf.fonttype": 42}):
         figure.savefig(file, format=Path(path).suffix[1:], dpi=110, bbox_inches="tight")
+
+
+def save_png_and_pdf(figure: Figure, path: StrPath) -> None:
+    for suffix in (".png", ".pdf"):
+        save(figure, Path(path).with_suffix(suffix))
 
 
 def side_by_side(images: Sequence[Tensor], titles: Sequence[str], captions: Sequence[str] = ()) -> Figure:
@@ -50,12 +58,13 @@ def token_weights(image: Tensor, weights: Tensor, grid: tuple[int, int] | None =
     height, width = image.shape[1:]
     figure, panels = _panels(1 + len(weights), image, extra_height=0.45)
     _show(panels[0], image, "Image")
+    # One scale for all stages; the square root keeps a peaked stage from washing the others out.
+    scale = PowerNorm(0.5, vmin=0, vmax=relative.max())
     for stage, (panel, values) in enumerate(zip(panels[1:], relative, strict=True), 1):
         _show(panel, image.float().mean(0).expand(3, -1, -1), f"Stage {stage} token weights")
-        # Each stage has its own scale: one peaked stage would wash the others out.
         extent = (-0.5, width - 0.5, height - 0.5, -0.5)
-        heat = panel.imshow(values, cmap="inferno", alpha=0.7, extent=extent, interpolation="nearest")
-        figure.colorbar(heat, ax=panel, shrink=0.75, label="x uniform")
+        heat = panel.imshow(values, cmap="inferno", norm=scale, alpha=0.7, extent=extent, interpolation="nearest")
+    figure.colorbar(heat, ax=panels[1:], shrink=0.75, label="x uniform")
     return figure
 
 

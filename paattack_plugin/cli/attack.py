@@ -2,10 +2,8 @@
 
 import argparse
 
-from ..attacks import ATTACK_NAMES, make_attack
-from ..runs.attack_run import attack_files
-from ..runs.dataset import OUTPUTS
-from ..runs.folder import source_names
+from ..attacks import ATTACK_NAMES
+from ..files import printable
 from . import options
 
 
@@ -15,23 +13,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--attack", choices=ATTACK_NAMES, default="pa", metavar="NAME", help="%(choices)s (default: pa)"
     )
-    parser.add_argument("--keep-size", action="store_true", help="attack each image at its own size")
     options.add_attack_arguments(parser)
 
 
+def check(arguments: argparse.Namespace) -> None:
+    options.check_folder(arguments.images)
+    options.check_attack_flags(arguments, [arguments.attack])
+
+
 def run(arguments: argparse.Namespace) -> int:
-    names = source_names(arguments.images, arguments.out, OUTPUTS)
-    prototypes = options.read_prototypes(arguments, [arguments.attack])
-    model = options.load_models(arguments, [arguments.model])[arguments.model]
-    encoder = options.make_encoder(arguments, model, prototypes)
-    attack = make_attack(arguments.attack, encoder, prototypes, eps=arguments.eps, **options.attack_options(arguments))
-    failed = attack_files(
-        attack,
-        arguments.images,
-        names,
-        arguments.out,
-        keep_size=arguments.keep_size,
-        figures=arguments.figures,
-        model_name=arguments.model,
-    )
-    return options.finish(f"{len(names) - len(failed)} of {len(names)} images are attacked in {arguments.out}", failed)
+    from ..attacks import make_attack
+    from ..runs import shards
+    from ..runs.attack_run import attack_files
+    from ..runs.dataset import OUTPUTS
+    from ..runs.folder import source_names
+    from ..runs.lock import locked
+    from ..runs.sources import clean_sizes
+
+    images, out = arguments.images, arguments.out
+    with locked(out):  # before the model takes the memory that a first command needs
+        sources = {name: images / name for name in source_names(images, out, OUTPUTS)}
+        shards.on_leader(lambda: clean_sizes(sources, arguments.keep_size, arguments.max_side))
+        prototypes = options.read_prototypes(arguments, [arguments.attack])
+        model = options.load_models(arguments, [arguments.model], vision_only=True)[arguments.model]
+        encoder = options.make_encoder(arguments, model, prototypes)
+        failed = attack_files(
+            make_attack(arguments.attack, encoder, prototypes, eps=arguments.eps, **options.attack_options(arguments)),
+            sources,
+            out,
+            keep_size=arguments.keep_size,
+            max_side=arguments.max_side,
+            source_folder=images,
+            figures=arguments.figures,
+            model_name=arguments.model,
+        )
+    done, budget = len(sources) - len(failed), f"{round(arguments.eps * 255)}/255"
+    return options.finish(f"{done} of {len(sources)} images are attacked at {budget} in {printable(out)}", failed)

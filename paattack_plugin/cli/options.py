@@ -1,27 +1,36 @@
-"""The flags that commands share. Values are checked while parsing, before any model loads."""
+"""The flags that commands share. Values are checked while parsing, before torch or any model loads."""
+
+from __future__ import annotations
 
 import argparse
+import json
 import sys
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
-
-from torch import nn
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..attacks import needs_prototypes
-from ..attacks.pa import PA_OPTIONS, SELECTIONS, TOKEN_WEIGHTS
+from ..attacks.pa import SELECTIONS, TOKEN_WEIGHTS
+from ..budget import whole_levels
 from ..checks import check_count, check_number, check_pixel_amount
-from ..encoders import Encoder, load_model
-from ..encoders.defences import load_visual_weights, read_visual_weights
 from ..encoders.loading import parse_model_name
 from ..execution.precision import PRECISIONS
-from ..prototypes import Prototypes
-from ..runs import shards
-from ..runs.attack_run import file_budget
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ..encoders import Encoder
+    from ..prototypes import Prototypes
 
 T = TypeVar("T")
-_ATTACK_OPTIONS = ("steps", "alpha", "random_start", "precision", "batch_size", "seed", "words", *PA_OPTIONS)
+_ATTACK_OPTIONS = (
+    *("steps", "alpha", "random_start", "precision", "batch_size", "seed", "compile", "words", "surrogates", "target"),
+    *("guidance_weight", "temperature", "attention_layer", "token_weights", "selection"),
+)
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_FLAGS = {"random_start": "--no-random-start", "surrogates": "--surrogate"}
 
 
 def _flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -60,14 +69,46 @@ def _weight(text: str) -> float:
     return _fraction(text) and _positive(text)
 
 
-budget = _flag_type(lambda text: file_budget(check_pixel_amount("eps", _fraction(text))))
+def _budget(text: str) -> float:
+    """Whole 8-bit levels. 0.031 is how people write 8/255, though it is a little less."""
+    eps = check_pixel_amount("eps", _fraction(text))
+    digits = 0 if "/" in text else -int(Decimal(text).as_tuple().exponent)
+    if digits >= 3 and round(nearest := round(eps * 255) / 255, digits) == eps:
+        eps = nearest
+    return whole_levels(eps) / 255
+
+
+def _steps(text: str) -> int | tuple[int, ...]:
+    """As in Python, 6 is a total, and 6, is one stage."""
+    return tuple(map(_whole, text.removesuffix(",").split(","))) if "," in text else _whole(text)
+
+
+def _processor_setting(text: str) -> tuple[str, Any]:
+    key, _, value = (part.strip() for part in text.partition("="))
+    if not (key and value):
+        raise ValueError(f"write KEY=VALUE, such as do_image_splitting=false, not {text!r}.")
+    try:
+        return key, json.loads(_PYTHON_WORDS.get(value, value))
+    except ValueError:
+        raise ValueError(
+            f"{value!r} is not JSON. Write false, 512, '\"text\"' or '{{\"longest_edge\": 512}}'."
+        ) from None
+
+
+budget = _flag_type(_budget)
 count = _flag_type(_whole)
 seed = _flag_type(partial(_whole, minimum=0))
 model_name = _flag_type(lambda text: ":".join(parse_model_name(text)))
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("images", type=Path, metavar="IMAGES", help="a folder; subfolders are read too")
+def add_model_arguments(parser: argparse.ArgumentParser, images_optional: bool = False) -> None:
+    parser.add_argument(
+        "images",
+        type=Path,
+        nargs="?" if images_optional else None,
+        metavar="IMAGES",
+        help="a folder; subfolders are read too",
+    )
     add = parser.add_argument_group("the model").add_argument
     add(
         "--model",
@@ -80,6 +121,14 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="WEIGHTS",
         help="open_clip weights (a file or open_clip:NAME) to load into its CLIP tower",
     )
+    add(
+        "--processor",
+        type=_flag_type(_processor_setting),
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a setting of its transformers processor, such as do_image_splitting=false; repeatable",
+    )
     add("--feature-layer", type=int, help="an index into hidden_states (default: what the model reads)")
     add("--device", help="default: a GPU if there is one")
     add("--precision", choices=PRECISIONS, default="auto")
@@ -90,39 +139,84 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_attack_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the same command resumes here")
-    parser.add_argument("--prototypes", type=Path, metavar="FILE", help="needed by the pa attacks")
-    add = parser.add_argument_group("attack options (default: each attack's own)").add_argument
-    add(
-        "--steps",
-        type=_flag_type(lambda text: tuple(map(_whole, text.split(",")))),
-        help="one count a stage: 100,200",
+    parser.add_argument("--prototypes", type=Path, metavar="FILE", help="needed by the pa and centroid attacks")
+    parser.add_argument(
+        "--keep-size",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="attack each photo at its own size, through the model's stock preprocessing (the default); "
+        "or bring it to the encoder's size first, as the paper does",
     )
+    parser.add_argument("--max-side", type=count, metavar="N", help="shrink larger photos to N pixels first")
+    add = parser.add_argument_group("attack options (default: each attack's own)").add_argument
+    add("--steps", type=_flag_type(_steps), help="a total (150), or one count a stage (50,100 or 150,)")
     add(
         "--alpha",
         type=_flag_type(lambda text: check_pixel_amount("alpha", _positive(text))),
         help="the step size: 1/255",
     )
-    add("--no-random-start", dest="random_start", action="store_false")
+    add("--no-random-start", dest="random_start", action="store_false", default=None)
     add("--guidance-weight", type=_flag_type(_weight), help="lambda")
     add("--temperature", type=_flag_type(_positive), help="T: 1/20")
     add("--attention-layer", type=int)
     add("--token-weights", choices=TOKEN_WEIGHTS)
     add("--selection", choices=SELECTIONS)
     add("--words", nargs="+", help="the words that mix pulls toward")
+    add(
+        "--surrogate",
+        dest="surrogates",
+        type=model_name,
+        action="append",
+        metavar="MODEL",
+        help="a further encoder for m-attack; repeatable",
+    )
+    add("--target", type=Path, metavar="IMAGE", help="the image that m-attack pulls toward")
+    add("--compile", action="store_true", default=None, help="run the encoder's blocks under torch.compile")
+
+
+def check_folder(images: Path) -> None:
+    if not (images.is_dir() and any(images.iterdir())):
+        raise ValueError(f"No images in {images}: it is empty or is not a folder.")
+
+
+def check_attack_flags(arguments: argparse.Namespace, attacks: Sequence[str]) -> None:
+    """Refuse a flag that is missing, or that none of `attacks` would use."""
+    if arguments.prototypes is None and (needy := [name for name in attacks if needs_prototypes(name)]):
+        raise ValueError(f"{needy[0]} needs --prototypes FILE; build one with `paattack prototypes`.")
 
 
 def attack_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """For `make_attack`. It loads the surrogates and the target."""
+    from ..encoders import load_model
+    from ..images import read_image
+    from ..runs import shards
+
+    given = _given_options(arguments)
+    if "target" in given:
+        given["target"] = read_image(given["target"])
+    if "surrogates" in given:
+        device = shards.choose_device(arguments.device)
+        given["surrogates"] = [load_model(name, device) for name in given["surrogates"]]
+    return given
+
+
+def _given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in _ATTACK_OPTIONS if (value := getattr(arguments, name)) is not None}
 
 
 def read_prototypes(arguments: argparse.Namespace, attacks: Sequence[str]) -> Prototypes | None:
-    if arguments.prototypes is None and any(map(needs_prototypes, attacks)):
-        raise ValueError("The pa attacks need --prototypes FILE; build one with `paattack prototypes`.")
+    from ..prototypes import Prototypes
+
+    check_attack_flags(arguments, attacks)
     return arguments.prototypes and Prototypes.load(arguments.prototypes)
 
 
-def load_models(arguments: argparse.Namespace, names: Sequence[str]) -> dict[str, nn.Module]:
+def load_models(arguments: argparse.Namespace, names: Sequence[str], vision_only: bool = False) -> dict[str, nn.Module]:
     """Each once, with any --victim-encoder in its tower."""
+    from ..encoders import load_model
+    from ..encoders.defences import load_visual_weights, read_visual_weights
+    from ..runs import shards
+
     device = shards.choose_device(arguments.device)
     weights = arguments.victim_encoder and read_visual_weights(arguments.victim_encoder)
     models = {name: load_model(name, device) for name in dict.fromkeys(names)}
@@ -132,6 +226,9 @@ def load_models(arguments: argparse.Namespace, names: Sequence[str]) -> dict[str
 
 
 def make_encoder(arguments: argparse.Namespace, model: nn.Module, prototypes: Prototypes | None = None) -> Encoder:
+    """With the --processor settings. Its `processor` is the one to give the same model as a victim."""
+    from ..encoders import Encoder
+
     encoder = Encoder(model, arguments.feature_layer)
     if prototypes is not None:
         prototypes.check_fits(encoder, weights=True)
@@ -140,6 +237,8 @@ def make_encoder(arguments: argparse.Namespace, model: nn.Module, prototypes: Pr
 
 def finish(summary: str, failed: Sequence[str]) -> int:
     """Only the leader reports failed images: torchrun would stop the others at the first such status."""
+    from ..runs import shards
+
     if not shards.is_leader():
         return 0
     print(summary)

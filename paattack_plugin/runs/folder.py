@@ -2,19 +2,22 @@
 
 import json
 import platform
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from ..encoders import Encoder
 from ..files import PARTIAL_FILES, write_json
 from ..images import find_images
 from ..version import __version__
 
 SETTINGS_FILE = "settings.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LIBRARIES = {"torch", "torchattacks", "timm", "transformers", "open_clip_torch", "numpy", "pillow"}
+Settings = dict[str, Any]
+Upgrade = Callable[[Settings], Settings]
 
 
 def versions() -> dict[str, str]:
@@ -27,8 +30,6 @@ def versions() -> dict[str, str]:
 
 def source_names(images: Path, out: Path, outputs: Collection[str]) -> list[str]:
     """The images' relative paths. None of them lies where outputs are written."""
-    if out.exists() and not out.is_dir():
-        raise NotADirectoryError(f"{out} is a file; --out must be a folder.")
     source = images.resolve()
     if source == out.resolve() or any(source.is_relative_to((out / name).resolve()) for name in outputs):
         raise ValueError(f"Writing to {out} could overwrite the images in {images}; choose another folder.")
@@ -36,32 +37,72 @@ def source_names(images: Path, out: Path, outputs: Collection[str]) -> list[str]
     return find_images(images, exclude=[out / name for name in outputs] if beside_outputs else [out])
 
 
-def check_settings(out: Path, kind: str, settings: dict[str, Any], outputs: Collection[str]) -> None:
-    """Refuse a folder that was started with other settings, or that holds someone else's files."""
-    path = out / SETTINGS_FILE
-    if not path.exists():
+def check_settings(
+    out: Path, kind: str, settings: Settings, outputs: Collection[str], upgrade: Upgrade | None = None
+) -> None:
+    """Refuse a folder that was started with other settings, or that holds someone else's files.
+
+    `upgrade` turns the settings of an older format version into today's.
+    """
+    stored = read_header(out, kind)
+    if stored is None:
         if taken := [name for name in outputs if (out / name).exists()]:
             raise ValueError(f"{out} holds {taken[0]} but no {SETTINGS_FILE} of ours; choose another folder.")
         return
+    old = stored["settings"]
+    if upgrade and stored["format_version"] < FORMAT_VERSION:
+        old = upgrade(old)
+    old, new = json.loads(json.dumps([old, settings]))
+    if old.get("keep_size") != new.get("keep_size"):  # other settings follow from it, and would only confuse
+        flag = "--keep-size" if old.get("keep_size") else "--no-keep-size (keep_size=False)"
+        raise ValueError(f"{out} was started with the other protocol. Continue it with {flag}, or use another folder.")
+    if differing := list(_differences(old, new)):
+        raise ValueError(
+            f"{out} was started with other settings ({'; '.join(differing)}). Use those, or another folder."
+        )
+
+
+def _differences(old: Settings, new: Settings) -> Iterator[str]:
+    for name in {**old, **new}:
+        before, now = old.get(name), new.get(name)
+        if isinstance(before, dict) and isinstance(now, dict):
+            yield from (f"{name}.{difference}" for difference in _differences(before, now))
+        elif before != now:
+            yield f"{name} was {before}, now {now}"
+
+
+def with_todays_fingerprint(old: Settings, encoder: Encoder) -> Settings:
+    """The upgrade for settings that hold an encoder's identity."""
+    return (
+        {**old, "weights": encoder.identity(weights=True).weights}
+        if old["weights"] == encoder.identity(weights=True).weights
+        else old
+    )
+
+
+def claim(
+    out: Path, kind: str, settings: Settings, outputs: Collection[str], upgrade: Upgrade | None = None, **notes: Any
+) -> None:
+    """Start or resume, under the folder's lock. `notes` are stored but may change between runs."""
+    check_settings(out, kind, settings, outputs, upgrade)
+    for leftover in [*out.glob(PARTIAL_FILES), *(p for name in outputs for p in (out / name).rglob(PARTIAL_FILES))]:
+        leftover.unlink()
+    started = read_header(out, kind) or {"format": f"paattack-{kind}", "versions": versions()}
+    notes = {name: note for name, note in notes.items() if note is not None}
+    write_json(out / SETTINGS_FILE, {**started, "format_version": FORMAT_VERSION, "settings": settings, **notes})
+
+
+def read_header(out: Path, kind: str) -> dict[str, Any] | None:
+    """All of the folder's settings file, or None if nothing was started there."""
+    path = out / SETTINGS_FILE
+    if not path.exists():
+        return None
     stored = read_record(path)
     if stored is None or stored.get("format") != f"paattack-{kind}":
         raise ValueError(f"{path} is damaged or was not written by `paattack {kind}`; choose another folder.")
     if stored["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{out} was written by a newer release; upgrade paattack_plugin.")
-    old, new = stored["settings"], json.loads(json.dumps(settings))
-    if differing := [name for name in {**old, **new} if old.get(name) != new.get(name)]:
-        listed = "; ".join(f"{name} was {old.get(name)}, now {new.get(name)}" for name in differing)
-        raise ValueError(f"{out} was started with other settings ({listed}). Use those, or another folder.")
-
-
-def claim(out: Path, kind: str, settings: dict[str, Any], outputs: Collection[str], **notes: Any) -> None:
-    """Start or resume. `notes` and the versions are stored but may change between runs."""
-    check_settings(out, kind, settings, outputs)
-    for leftover in out.rglob(PARTIAL_FILES):
-        leftover.unlink()
-    if not (out / SETTINGS_FILE).exists():
-        header = {"format": f"paattack-{kind}", "format_version": FORMAT_VERSION}
-        write_json(out / SETTINGS_FILE, {**header, "settings": settings, **notes, "versions": versions()})
+    return stored
 
 
 def read_record(path: Path) -> dict[str, Any] | None:

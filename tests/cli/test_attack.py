@@ -45,7 +45,7 @@ def test_the_budget_holds_in_the_files(paattack, command, out, eps, levels):
     assert list(manifest(out)) == NAMES
     for name, row in manifest(out).items():
         clean, adversarial = (tiny.levels(out / kind / f"{name}.png") for kind in ("clean", "adversarial"))
-        assert clean.shape == (32, 32, 3)
+        assert clean.shape == (40, 48, 3)
         assert np.abs(adversarial - clean).max() == levels == round(row["linf"] * 255)
         assert row["prototype"] in range(3)
         assert 0 < row["cosine"] < 1
