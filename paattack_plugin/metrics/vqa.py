@@ -1,7 +1,7 @@
 """The VQA benchmark's accuracy and answer normalisation (Antol et al., 2015)."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _ARTICLES = ("a", "an", "the")
@@ -38,8 +38,18 @@ def normalize_answer(answer: str) -> str:
     return " ".join(_RESTORED.get(word, _NUMBERS.get(word, word)) for word in words if word not in _ARTICLES)
 
 
-def vqa_accuracy(answer: str, references: Sequence[str]) -> float:
-    """min(matches / 3, 1), averaged over every way to leave one of the human answers out."""
-    given = normalize_answer(answer)
-    matches = [normalize_answer(reference) == given for reference in references]
+def normalize_text_vqa(answer: str) -> str:
+    """TextVQA's evaluator first deletes commas and question marks, and makes 's a word of its own."""
+    return normalize_answer(re.sub("[,?]", "", answer.lower()).replace("'s", " 's"))
+
+
+def vqa_accuracy(answer: str, references: Sequence[str], normalize: Callable[[str], str] = normalize_answer) -> float:
+    """min(matches / 3, 1), averaged over every way to leave one of the human answers out.
+
+    With under four references that could never reach 100, so then any match is right.
+    """
+    given = normalize(answer)
+    matches = [normalize(reference) == given for reference in references]
+    if len(matches) < 4:
+        return 100.0 * any(matches)
     return 100 * sum(min(1, (sum(matches) - own) / 3) for own in matches) / len(matches)

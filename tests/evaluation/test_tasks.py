@@ -69,7 +69,11 @@ def test_text_vqa(tmp_path):
 def test_pope_reports_the_share_of_yes(tmp_path):
     task = Pope(*annotations.pope(tmp_path))
     assert task.score(total(task, "Yes, a snowboard")) == pytest.approx(200 / 3)
-    assert task.details(total(task, "Yes")) == {"yes_share": 1}
+    assert task.details(total(task, "Yes")) == {
+        "accuracy": 50,
+        "yes_share": 1,
+        "published_rule_f1": pytest.approx(200 / 3),
+    }
     assert task.score(total(task, "No")) == 0
 
 

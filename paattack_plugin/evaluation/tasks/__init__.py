@@ -2,11 +2,30 @@
 
 from .captions import Captions
 from .choices import Choices
+from .classes import Classes
+from .detection import Detection
 from .pope import Pope
-from .task import Question, Task
+from .question import Answered, Question
+from .stored import dump_questions, load_questions, restore_task
+from .task import Scored, Task
 from .vqa import Vqa
 
 # Each gets a flag of its name on `paattack evaluate`.
-TASKS: tuple[type[Task], ...] = (Captions, Vqa, Pope, Choices)
+TASKS: tuple[type[Task], ...] = (Captions, Vqa, Pope, Choices, Classes, Detection)
 
-__all__ = ["TASKS", "Captions", "Choices", "Pope", "Question", "Task", "Vqa"]
+__all__ = [
+    "TASKS",
+    "Answered",
+    "Captions",
+    "Choices",
+    "Classes",
+    "Detection",
+    "Pope",
+    "Question",
+    "Scored",
+    "Task",
+    "Vqa",
+    "dump_questions",
+    "load_questions",
+    "restore_task",
+]

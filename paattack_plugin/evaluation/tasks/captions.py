@@ -1,38 +1,70 @@
-from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
+from ...data.rows import Row, as_list, text
+from ...data.tables import Table, entries
 from ...metrics import cider_by_image
-from .reading import read_json, text
-from .task import Answered, Question, Task
+from .question import Answered, Question
+from .row_task import RowTask, blame, by_id, has_fields
 
 PROMPT = "Provide a short caption for this image."
+_CAPTION = ("captions", "caption", "references", "sentences", "answers", "answer", "text", "description", "comment")
 
 
-class Captions(Task):
+class Captions(RowTask):
     name = "captions"
     metric = "CIDEr-D"
-    layout = "COCO's captions file, or Karpathy's JSON (its test split is used)"
+    layout = 'COCO\'s captions file, Karpathy\'s JSON (its test split), or rows with "image" and "caption"'
     max_new_tokens = 20
+    has_ids = False
 
-    def read(self, *files: Path) -> Iterator[Question]:
-        for content in map(read_json, files):
-            references = defaultdict(list)
-            if "annotations" in content:
-                names = {image["id"]: image["file_name"] for image in content["images"]}
-                for annotation in content["annotations"]:
-                    image = names.get(annotation["image_id"], annotation["image_id"])
-                    references[image].append(text(annotation["caption"]))
-            else:
-                for image in content["images"]:
-                    if image["split"] == "test":
-                        references[image["filename"]] += [text(sentence["raw"]) for sentence in image["sentences"]]
-            yield from (Question(image, PROMPT, tuple(texts)) for image, texts in references.items() if texts)
+    def ask(self, table: Table, row: Row, image: str | int) -> Question:
+        given = row.numbered("caption", "reference") or row.need("caption", *_CAPTION)
+        listed = as_list(given) or [given]
+        texts = [
+            text(Row.of(each, 0, row.place).need("raw", *_CAPTION) if isinstance(each, dict) else each)
+            for each in listed
+        ]
+        if not any(texts):
+            raise TypeError("its captions are empty")
+        return Question(image, PROMPT, tuple(filter(None, texts)), bare="")
+
+    def read_table(self, table: Table) -> Iterable[Question]:
+        """One question an image, however many rows its captions take."""
+        nested = has_fields(table, "images")
+        merged: dict[tuple[str, str], Question] = {}
+        for each in self._read_nested(table) if nested else super().read_table(table):
+            if earlier := merged.get((each.split, str(each.image))):
+                each = replace(each, references=earlier.references + each.references)
+            merged[each.split, str(each.image)] = each
+        return merged.values()
+
+    def _read_nested(self, table: Table) -> Iterator[Question]:
+        images = entries(table.document, "images")
+        if "annotations" not in table.document:
+            for row in images:
+                with blame(table, row):
+                    if text(row.need("split")).lower() == "test":
+                        yield self.ask(table, row, text(row.need("filename")))
+            return
+        names = by_id(table, images, "id", lambda row: text(row.need("file_name")))
+        for row in entries(table.document, "annotations"):
+            with blame(table, row):
+                image = text(row.need("image_id"))
+                yield self.ask(table, row, names.get(image, image))
 
     def tally(self, answered: Answered) -> dict[str, list[float]]:
         """Scored once over the whole sample, so a bootstrap keeps its document frequencies."""
-        captions = {image: pairs[0][1] for image, pairs in answered.items()}
+        captions = {image: pairs[0][1] if self.is_readable(*pairs[0]) else "" for image, pairs in answered.items()}
         references = {
             image: [text for question, _ in pairs for text in question.references] for image, pairs in answered.items()
         }
         return {image: [score, 1] for image, score in cider_by_image(captions, references).items()}
+
+    def is_right(self, question: Question, answer: str) -> None:
+        return None
+
+    def worst(self, alternatives: Sequence[Answered]) -> Answered:
+        """The document frequencies come from the references alone, so each image can be judged by itself."""
+        scored = [(answered, self.tally(answered)) for answered in alternatives]
+        return {image: min(scored, key=lambda each: each[1][image])[0][image] for image in alternatives[0]}

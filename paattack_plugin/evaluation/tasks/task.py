@@ -1,24 +1,29 @@
-import re
+import hashlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ...files import StrPath
+from ...data.names import Key, match_names
+from ...data.pictures import Pictures
+from ...data.rows import LayoutError
+from ...data.tables import Source, find_shards, is_path
+from ...metrics import is_unreadable
+from .question import Answered, Question
 
 
 @dataclass(frozen=True)
-class Question:
-    image: str | int  # a path, a file name with or without its suffix, or a COCO id
-    prompt: str
-    references: tuple[str, ...]
+class Scored:
+    """One set of answers."""
 
-
-Answered = Mapping[str, Sequence[tuple[Question, str]]]  # by image
+    images: list[str]
+    score: float
+    details: dict[str, float]
+    resample: Callable[[np.ndarray], np.ndarray]  # (resamples, images) of times drawn, to each resample's score
 
 
 class Task(ABC):
@@ -28,20 +33,25 @@ class Task(ABC):
     metric: ClassVar[str]
     layout: ClassVar[str]  # the files it expects, for help and errors
     max_new_tokens: ClassVar[int] = 10
+    folder: Path | None = None  # where its images lie, if the annotations are that folder
 
-    def __init__(self, *files: StrPath) -> None:
-        self.files = [Path(file) for file in files]
-        named = " and ".join(map(str, self.files))
+    def __init__(self, *files: Source) -> None:
+        sources: list[Any] = [Path(file) if is_path(file) else file for file in files]  # type: ignore[arg-type]
+        self.files: list[Path] = list(filter(is_path, sources))
+        self.pictures = Pictures()
+        expected = f"The {self.name} task expects {self.layout}."
         try:
-            self.questions = list(self.read(*self.files))
+            self.questions = list(self.read(*sources))
+        except LayoutError as error:
+            raise ValueError(f"{error}. {expected}") from error
         except (KeyError, TypeError, AttributeError, IndexError) as error:
             cause = f"the field {error} is missing" if isinstance(error, KeyError) else error
-            raise ValueError(f"{named}: {cause}. The {self.name} task expects {self.layout}.") from error
+            raise ValueError(f"{self._named}: {cause}. {expected}") from error
         if not self.questions:
-            raise ValueError(f"{named} holds no questions. The {self.name} task expects {self.layout}.")
+            raise ValueError(f"{self._named} holds no questions. {expected}")
 
     @abstractmethod
-    def read(self, *files: Path) -> Iterable[Question]: ...
+    def read(self, *files: Any) -> Iterable[Question]: ...
 
     @abstractmethod
     def tally(self, answered: Answered) -> dict[str, list[float]]:
@@ -53,33 +63,110 @@ class Task(ABC):
     def details(self, total: np.ndarray) -> dict[str, float]:
         return {}
 
+    def is_readable(self, question: Question, answer: str) -> bool:
+        return not is_unreadable(answer)
+
+    def is_right(self, question: Question, answer: str) -> bool | None:
+        """None where answers are only better or worse."""
+        return self._score_alone(question, answer) > 0
+
+    def target(self, question: Question) -> str:
+        """The answer that a white-box attack makes unlikely."""
+        return question.references[0]
+
+    def recall(self, image: str, prompt: str, references: Sequence[str]) -> Question:
+        """The question behind a line of a version 1 answers.jsonl, which holds no more than this."""
+        return Question(image, prompt, tuple(references))
+
+    def scored(self, answered: Answered) -> Scored:
+        tallies = self.tally(answered)
+        rows = np.array(list(tallies.values()), dtype=float)
+        total = rows.sum(0)
+
+        def resample(counts: np.ndarray) -> np.ndarray:
+            return np.array([self.score(each) for each in counts @ rows], dtype=float)
+
+        return Scored(list(tallies), self.score(total), self.details(total), resample)
+
+    def worst(self, alternatives: Sequence[Answered]) -> Answered:
+        """For each question, the answer that leaves the lowest score.
+
+        An answer is judged beside all the others, since alone a right "no" and a wrong one both have an F1 of 0.
+        """
+        rest = np.sum([row for answered in alternatives for row in self.tally(answered).values()], axis=0)
+
+        def score_with(image: str, pair: tuple[Question, str]) -> float:
+            return self.score(rest + self.tally({image: [pair]})[image])
+
+        picked = {
+            image: [
+                min(pairs, key=lambda pair: score_with(image, pair))
+                for pairs in zip(*(answered[image] for answered in alternatives), strict=True)
+            ]
+            for image in alternatives[0]
+        }
+        # A task of the user's may score an answer by the others, and then a whole set can be lower.
+        return min([picked, *alternatives], key=lambda answered: self.scored(answered).score)
+
+    def splits(self, answered: Answered) -> dict[str, Answered]:
+        """Empty unless the questions name a split, and not all the same."""
+        found: dict[str, dict[str, list[tuple[Question, str]]]] = defaultdict(dict)
+        for image, pairs in answered.items():
+            for question, answer in pairs:
+                found[question.split].setdefault(image, []).append((question, answer))
+        return {split or "(none)": found[split] for split in sorted(found)} if len(found) > 1 else {}
+
+    @property
+    def needs_images(self) -> bool:
+        """False if the annotations hold every picture."""
+        return any(question.image not in self.pictures for question in self.questions)
+
     def match(self, names: Sequence[str]) -> dict[str, list[Question]]:
-        """The questions of each image that is in both the folder and the annotations."""
-        index: dict[str | int, list[str]] = defaultdict(list)
-        for name in names:
-            path = PurePosixPath(name)
-            coco_id = re.fullmatch(r"(?:COCO_\w+_)?(\d+)", path.stem)
-            for key in {name, path.name, path.stem, int(coco_id[1]) if coco_id else name}:
-                index[key].append(name)
+        """The questions of each image that is in the annotations, and in the folder or inside them."""
+        files = self._files_of_images(names)
         matched = defaultdict(list)
         for question in self.questions:
-            key = question.image
-            found = index.get(key, [])
-            if isinstance(key, str) and not found:  # annotations may carry the publisher's own folders
-                found = [n for n in index.get(PurePosixPath(key).name, []) if _same_tail(n, key)]
-            if key in found:
-                found = [str(key)]
-            if len(found) > 1:
-                raise ValueError(f"{self.files[0]} names the image {key}, which could be {found[0]} or {found[1]}.")
-            if found:
-                matched[found[0]].append(question)
+            if question.image in files:
+                matched[files[question.image]].append(question)
         if not matched:
+            like = f"names images like {self.questions[0].image}"
+            if not names:
+                raise ValueError(f"{self._named} holds no pictures and {like}; give the folder that has them.")
             raise ValueError(
-                f"None of the {len(names)} images is in {self.files[0]}: it names images like "
-                f"{self.questions[0].image}, and the folder has {names[0]}."
+                f"None of the {len(names)} images is in {self._named}: it {like}, and the folder has {names[0]}."
             )
         return dict(matched)
 
+    def missing(self, names: Sequence[str]) -> list[str]:
+        """The annotated images that `match` does not find."""
+        files = self._files_of_images(names)
+        return list(dict.fromkeys(str(each.image) for each in self.questions if each.image not in files))
 
-def _same_tail(first: str, second: str) -> bool:
-    return all(a == b for a, b in zip(first.split("/")[::-1], second.split("/")[::-1], strict=False))
+    def digests(self) -> dict[str, str]:
+        """The SHA-256 of each annotation file."""
+        files = [each for file in self.files for each in (find_shards(file) if file.is_dir() else [file])]
+        are_distinct = len({file.name for file in files}) == len(files)
+        return {file.name if are_distinct else file.as_posix(): _digest(file) for file in files}
+
+    @property
+    def _named(self) -> str:
+        return " and ".join(map(str, self.files)) or "the given rows"
+
+    def _files_of_images(self, names: Sequence[str]) -> dict[Key, str]:
+        outside = (question.image for question in self.questions if question.image not in self.pictures)
+        try:
+            return {**match_names(outside, names), **{name: name for name in self.pictures}}
+        except ValueError as error:
+            raise ValueError(f"{self._named} {error}.") from error
+
+    def _score_alone(self, question: Question, answer: str) -> float:
+        image = str(question.image)
+        return self.score(np.array(self.tally({image: [(question, answer)]})[image], dtype=float))
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,42 +1,97 @@
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from ...metrics import vqa_accuracy
-from .reading import read_json, text
-from .task import Answered, Question, Task
+from ...data.rows import ANSWER, QUESTION, LayoutError, Row, as_list, column_key, text
+from ...data.tables import Table, entries
+from ...metrics import is_unreadable, normalize_answer, normalize_text_vqa, vqa_accuracy
+from .question import Answered, Question
+from .row_task import RowTask, blame, by_id, has_fields
 
 INSTRUCTION = "Answer the question using a single word or phrase."
+TEXT_VQA = "textvqa"
 
 
-class Vqa(Task):
+class Vqa(RowTask):
     name = "vqa"
     metric = "VQA accuracy"
-    layout = "VQAv2's questions file and annotations file, or TextVQA's single file"
+    layout = 'VQAv2\'s questions and annotations files, TextVQA\'s file, or rows with "image", "question" and "answers"'
 
-    def read(self, *files: Path) -> Iterator[Question]:
-        contents = [read_json(file) for file in files]
-        if len(contents) == 1:
-            for entry in contents[0]["data"]:
-                yield _question(entry, entry["answers"])
-            return
-        questions, annotations = (
-            [entry for content in contents for entry in content.get(field, ())]
-            for field in ("questions", "annotations")
-        )
-        answers = {entry["question_id"]: [answer["answer"] for answer in entry["answers"]] for entry in annotations}
-        for entry in questions:
-            if entry["question_id"] in answers:
-                yield _question(entry, answers[entry["question_id"]])
+    def ask(self, table: Table, row: Row, image: str | int) -> Question:
+        question = text(row.need(*QUESTION))
+        rule = TEXT_VQA if _is_text_vqa(table, row) else ""
+        return Question(image, f"{question}\n{INSTRUCTION}", _answers(row), bare=question, rule=rule)
+
+    def read_tables(self, tables: Sequence[Table]) -> list[Question]:
+        """VQAv2 keeps its answers in a file of their own."""
+        answer_files = [table for table in tables if has_fields(table, "annotations") and not _has_questions(table)]
+        question_files = [table for table in tables if table not in answer_files]
+        if answer_files and not any(has_fields(table, "questions") for table in question_files):
+            raise LayoutError(f"{answer_files[0]} holds answers, and its file of questions is not given")
+        answers: dict[str, Row] = {}
+        for table in [*answer_files, *(each for each in tables if has_fields(each, "questions", "annotations"))]:
+            found = by_id(table, entries(table.document, "annotations"), "question_id", lambda row: row)
+            if twice := found.keys() & answers.keys():
+                raise LayoutError(f"{table}: the question_id {min(twice)} is in another file too")
+            answers |= found
+        for table in question_files:
+            if answers and has_fields(table, "questions"):
+                table.entries = list(_with_answers(table, answers))
+        return super().read_tables(question_files)
 
     def tally(self, answered: Answered) -> dict[str, list[float]]:
         return {
-            image: [sum(vqa_accuracy(answer, question.references) for question, answer in pairs), len(pairs)]
+            image: [sum(self._accuracy(question, answer) for question, answer in pairs), len(pairs)]
             for image, pairs in answered.items()
         }
 
+    def is_readable(self, question: Question, answer: str) -> bool:
+        """People too answer "can't tell" or "$"."""
+        given = normalize_answer(answer)
+        return not is_unreadable(answer) or (bool(given) and given in map(normalize_answer, question.references))
 
-def _question(entry: dict[str, Any], answers: list[str]) -> Question:
-    if not isinstance(answers, list) or len(answers) < 2:
-        raise TypeError(f"the question {entry['question']!r} lacks its list of human answers")
-    return Question(entry["image_id"], f"{text(entry['question'])}\n{INSTRUCTION}", tuple(map(text, answers)))
+    def target(self, question: Question) -> str:
+        return Counter(question.references).most_common(1)[0][0]
+
+    def _accuracy(self, question: Question, answer: str) -> float:
+        normalize = normalize_text_vqa if question.rule == TEXT_VQA else normalize_answer
+        return vqa_accuracy(answer, question.references, normalize) if self.is_readable(question, answer) else 0
+
+
+def _has_questions(table: Table) -> bool:
+    return has_fields(table, "questions") or any(
+        row.column(*QUESTION) for row, _ in zip(table.rows(), [0], strict=False)
+    )
+
+
+def _with_answers(table: Table, answers: dict[str, Row]) -> Iterator[dict[str, object]]:
+    """The annotations may cover only some of the questions."""
+    for key, row in by_id(table, table.rows(), "question_id", lambda row: row).items():
+        if key in answers:
+            with blame(table, row):
+                images = {text(image) for each in (row, answers[key]) if (image := each.get("image_id")) is not None}
+                if len(images) > 1:
+                    raise TypeError(f"the question_id {key} is about another image in the annotations")
+            yield {**row.cells, "answers": answers[key].get("answers")}
+
+
+def _answers(row: Row) -> tuple[str, ...]:
+    given = row.numbered("answer") or row.need("answers", "references", *ANSWER)
+    listed = as_list(given)
+    if listed is None and row.column("answers", "references"):
+        listed = re.split(r"[;|\n]", text(given))
+        if len(listed) == 1 and len(re.findall(r",(?!\d{3})", listed[0])) > 1:
+            raise TypeError(f'commas in {given!r:.60} may part answers or belong to one; write ["first", "second"]')
+    texts = tuple(
+        text(Row.of(each, 0, row.place).cells.get("answer") if isinstance(each, dict) else each)
+        for each in ([given] if listed is None else listed)
+    )
+    if not any(texts):
+        raise TypeError("its answers are empty, as in a test split")
+    return texts
+
+
+def _is_text_vqa(table: Table, row: Row) -> bool:
+    described = table.document.get("dataset_name", "") if isinstance(table.document, dict) else ""
+    named = any(TEXT_VQA in column_key(name) for name in (table.path and table.path.stem, described))
+    return named or has_fields(table, "data") or row.has("ocr_tokens") or row.has("image_classes")

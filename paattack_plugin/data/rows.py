@@ -1,0 +1,118 @@
+"""One row of annotations, whatever file it came from."""
+
+import ast
+import json
+import numbers
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+# The names that a column goes by, the preferred one first.
+IMAGE = (
+    *("image", "img", "picture", "photo", "image_path", "img_path", "image_file", "image_name", "file_name"),
+    *("file_path", "file", "path", "image_id", "img_id", "coco_id"),
+)
+QUESTION = ("question", "text", "prompt", "query", "question_text")
+ANSWER = ("answer", "label", "gt_answer", "correct_answer", "ground_truth", "gt", "target")
+SPLIT = ("category", "split", "subset")
+ID = ("question_id", "index", "id")
+
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+
+
+class LayoutError(ValueError):
+    """The file is not what the task expects. The task adds what it does expect."""
+
+
+@lru_cache(maxsize=4096)
+def column_key(name: object) -> str:
+    return re.sub(r"[\s_-]", "", str(name)).casefold()
+
+
+def text(value: object) -> str:
+    """A field that has to be text. Numbers pass, since answers such as 2 are often stored as numbers."""
+    if not isinstance(value, str | numbers.Real):
+        raise TypeError(f"expected text but found {value!r:.60}")
+    # A table's column of whole numbers turns to floats once it has a gap.
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and value != value) or (isinstance(value, list) and not value)
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """A list, also from a cell that holds one as JSON, Python or NumPy writes it. None for a single value."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return list(value)
+    if not (isinstance(value, str) and (cell := value.strip()).startswith("[") and cell.endswith("]")):
+        return None
+    if re.fullmatch(rf"\[\s*(?:(?:{_STRING})\s*)+\]", cell):  # NumPy's, which Python would join into one string
+        cell = f"[{','.join(re.findall(_STRING, cell))}]"
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return list(parse(cell))
+        except (ValueError, SyntaxError, RecursionError, MemoryError):
+            continue
+    raise TypeError(f'the list {cell:.60} cannot be read; write it as ["first", "second"]')
+
+
+@dataclass(frozen=True)
+class Row:
+    """Columns are found by any of their names, ignoring case, spaces and underscores."""
+
+    cells: Mapping[str, Any]  # by `column_key`
+    header: Sequence[str]  # as the file spells it
+    number: int  # its position among the rows, from 0
+    place: str  # for messages: "line 3"
+    typed: bool = True  # False where the file cannot tell the number 2 from the text "2"
+
+    @classmethod
+    def of(cls, entry: Any, number: int, place: str) -> "Row":
+        if not isinstance(entry, Mapping):
+            raise LayoutError(f"{place}: {entry!r:.60} is not a row with named columns")
+        return cls(named_cells(entry.items(), place), list(entry), number, place)
+
+    def column(self, *names: str) -> str | None:
+        """The first of these columns that has a value here."""
+        return next((name for name in names if not is_blank(self.cells.get(column_key(name)))), None)
+
+    def get(self, *names: str) -> Any:
+        name = self.column(*names)
+        return None if name is None else self.cells[column_key(name)]
+
+    def need(self, *names: str) -> Any:
+        if (value := self.get(*names)) is not None:
+            return value
+        if present := [name for name in names if self.has(name)]:
+            raise TypeError(f"its {present[0]} is empty")
+        raise LayoutError(f'{self.place}: no "{names[0]}" among the columns {list_columns(self.header)}')
+
+    def has(self, name: str) -> bool:
+        return column_key(name) in self.cells
+
+    def numbered(self, *names: str) -> list[Any]:
+        """The values of columns such as caption_1, caption_2."""
+        pattern = re.compile(rf"(?:{'|'.join(map(column_key, names))})\d+")
+        return [value for key, value in self.cells.items() if pattern.fullmatch(key) and not is_blank(value)]
+
+
+def named_cells(pairs: Iterable[tuple[Any, Any]], place: str) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for name, value in pairs:
+        key = column_key(name)
+        if is_blank(cells.get(key)):
+            cells[key] = value
+        elif key and not is_blank(value) and value != cells[key]:
+            raise LayoutError(f'{place}: two columns are named "{name}", and they differ')
+    return cells
+
+
+def list_columns(names: Iterable[object]) -> str:
+    return ", ".join(f'"{name!s:.40}"' for name in list(names)[:30])

@@ -1,0 +1,86 @@
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ...data.rows import ANSWER, SPLIT, LayoutError, Row, column_key, text
+from ...data.tables import Source, Table, find_shards
+from ...metrics import read_class
+from .question import Answered, Question
+from .row_task import RowTask, optional_text
+
+QUESTION = "What is the main subject of this image?"
+_LABEL = ("label", "class", "class_name", "label_name", "class_id", "fine_label", *ANSWER, "category")
+
+
+class Classes(RowTask):
+    name = "classes"
+    metric = "accuracy"
+    layout = 'a folder with a folder for each class, or rows with "image" and "label"'
+    max_new_tokens = 20
+
+    def read(self, *files: Source) -> Iterable[Question]:
+        folders = [file for file in files if isinstance(file, Path) and file.is_dir() and not find_shards(file)]
+        if not folders:
+            return _with_classes(list(super().read(*files)))
+        if len(files) > 1:
+            raise ValueError(f"{folders[0]} holds a folder for each class, so give it alone.")
+        self.folder = folders[0]
+        return _with_classes(_read_folder(self.folder))
+
+    def ask(self, table: Table, row: Row, image: str | int) -> Question:
+        label = text(row.need(*_LABEL))
+        names = table.class_names.get(column_key(row.column(*_LABEL)), ())
+        if label.startswith("-") and label[1:].isdecimal():
+            raise TypeError(f"its label is {label}, as in a test split with no labels")
+        if names and label.isdecimal():
+            if int(label) >= len(names):
+                raise TypeError(f"its label is {label}, and the file names {len(names)} classes")
+            label = names[int(label)]
+        return Question(image, "", (label,), options=names)
+
+    def split_of(self, row: Row) -> str:
+        return optional_text(row, *(name for name in SPLIT if name != row.column(*_LABEL)))
+
+    def tally(self, answered: Answered) -> dict[str, list[float]]:
+        return {
+            image: [100 * sum(self.is_right(question, answer) for question, answer in pairs), len(pairs)]
+            for image, pairs in answered.items()
+        }
+
+    def is_readable(self, question: Question, answer: str) -> bool:
+        """A classifier may know more classes than these, and naming one of those is wrong but readable."""
+        return super().is_readable(question, answer) or read_class(answer, question.options) is not None
+
+    def is_right(self, question: Question, answer: str) -> bool:
+        return read_class(answer, question.options) == question.references[0]
+
+
+def _read_folder(folder: Path) -> list[Question]:
+    from ...images import find_images  # loads torch, which reading files does without
+
+    names = find_images(folder)
+    if loose := [name for name in names if "/" not in name]:
+        raise LayoutError(f"{folder / loose[0]} is in no class's folder")
+    # Empty folders count too, since a class's place in the list may be its place among a classifier's outputs.
+    classes = _in_order(each.name for each in folder.iterdir() if each.is_dir() and not each.name.startswith("."))
+    if linked := [name for name in classes if (folder / name).is_symlink()]:
+        raise ValueError(f"{folder / linked[0]} is a link, and links to folders are not searched; link its files.")
+    root = folder.absolute().as_posix()
+    return [Question(f"{root}/{name}", "", (name.partition("/")[0],), options=classes) for name in names]
+
+
+def _with_classes(questions: Sequence[Question]) -> list[Question]:
+    """Every question offers the same classes: the list that came with them, or all their labels."""
+    given = {id(question.options): question.options for question in questions}.values()
+    if len(set(given)) > 1:
+        raise TypeError("the files have different lists of classes")
+    classes = questions[0].options or _in_order(question.references[0] for question in questions)
+    if len(classes) < 2:
+        raise TypeError(f"every image has the class {classes[0]!r:.60}, so there is nothing to choose from")
+    prompt = f"{QUESTION}\nAnswer with one of these names: {'; '.join(classes)}"
+    return [replace(question, prompt=prompt, bare=QUESTION, options=classes) for question in questions]
+
+
+def _in_order(labels: Iterable[str]) -> tuple[str, ...]:
+    distinct = sorted(set(labels))
+    return tuple(sorted(distinct, key=int) if all(map(str.isdecimal, distinct)) else distinct)
