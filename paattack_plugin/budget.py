@@ -5,7 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from .checks import whole_levels  # noqa: F401
 from .preprocessing.normalization import Normalization
+
+_VALUES_PER_CHUNK = {"cpu": 2**17, "cuda": 2**24}  # bounds the float64 temporaries
+_LEAST_HELD = 0.85
 
 
 def bounds(images: Tensor, eps: float, normalization: Normalization | None = None) -> tuple[Tensor, Tensor]:
@@ -13,6 +17,24 @@ def bounds(images: Tensor, eps: float, normalization: Normalization | None = Non
     if images.is_mps:  # which has no float64
         lower, upper = bounds(images.cpu(), eps, normalization)
         return lower.to(images.device), upper.to(images.device)
+    lower, upper = torch.empty_like(images), torch.empty_like(images)
+    rows = max(1, _VALUES_PER_CHUNK.get(images.device.type, 2**24) // max(1, images[:, :, 0].numel()))
+    for part, low, high in zip(*(each.split(rows, 2) for each in (images, lower, upper)), strict=True):
+        low[:], high[:] = _exact_bounds(part, eps, normalization)
+    return lower, upper
+
+
+def check_holds_budget(
+    images: Tensor, lower: Tensor, upper: Tensor, eps: float, normalization: Normalization | None
+) -> None:
+    """Between two values of a 16-bit type there may be no room for most of a small budget."""
+    if images.element_size() == 2:
+        low, high = bounds(images.float(), eps, normalization)
+        if (held := float((upper.float() - lower.float()).sum() / (high - low).sum())) < _LEAST_HELD:
+            raise ValueError(f"{images.dtype} images can hold only {held:.0%} of this budget; pass x.float().")
+
+
+def _exact_bounds(images: Tensor, eps: float, normalization: Normalization | None) -> tuple[Tensor, Tensor]:
     exact = images.double()
     radius = exact.new_tensor(eps)
     if normalization is None:
@@ -29,14 +51,6 @@ def bounds(images: Tensor, eps: float, normalization: Normalization | None = Non
     lower = torch.where((exact - lower > radius) & (lower < ceiling), lower.nextafter(images), lower)
     upper = torch.where((upper - exact > radius) & (upper > floor), upper.nextafter(images), upper)
     return lower, upper
-
-
-def whole_levels(eps: float) -> int:
-    """floor(eps x 255): the most that two 8-bit images may differ by."""
-    levels = math.floor(eps * 255 + 1e-6)
-    if levels < 1:
-        raise ValueError(f"eps={eps:g} is under one 8-bit level, so no file can hold it; use at least 1/255.")
-    return levels
 
 
 def _round_down(exact: Tensor, dtype: torch.dtype) -> Tensor:

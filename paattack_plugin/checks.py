@@ -1,11 +1,15 @@
 """Argument checks whose messages name the cause and the remedy."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:  # flags are checked before torch is imported
+    import torch
+    from torch import Tensor
 
 
 def check_number(name: str, value: object) -> float:
@@ -23,6 +27,14 @@ def check_pixel_amount(name: str, value: object) -> float:
     if amount >= 1:
         raise ValueError(f"{name}={amount:g} covers the whole [0, 1] pixel range. Did you mean {amount:g}/255?")
     return amount
+
+
+def whole_levels(eps: float) -> int:
+    """floor(eps x 255): the most that two 8-bit images may differ by."""
+    levels = math.floor(eps * 255 + 1e-6)
+    if levels < 1:
+        raise ValueError(f"eps={eps:g} is under one 8-bit level, so no file can hold it; use at least 1/255.")
+    return levels
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> int:
@@ -44,6 +56,8 @@ def check_floats(images: Tensor) -> None:
 
 
 def check_batch(images: object) -> None:
+    from torch import Tensor
+
     if not isinstance(images, Tensor):
         raise TypeError(f"Images must be a (B, 3, H, W) tensor in [0, 1], not {type(images).__name__}.")
     check_floats(images)
@@ -56,6 +70,8 @@ def check_batch(images: object) -> None:
 
 def check_pixel_range(images: Tensor, remedy: str, precision: torch.dtype | None = None) -> None:
     """Accept [0, 1], give or take the rounding of `precision` (by default the images' own)."""
+    import torch
+
     if images.numel() == 0:
         return
     low, high = (float(extreme) for extreme in images.detach().aminmax())

@@ -10,8 +10,7 @@ import torch
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from .budget import whole_levels
-from .checks import check_floats, check_pixel_amount, check_pixel_range
+from .checks import check_floats, check_pixel_amount, check_pixel_range, whole_levels
 from .files import StrPath, sha256, write_bytes
 
 MAX_PIXELS = 80_000_000
@@ -20,6 +19,7 @@ MAX_ASPECT = 200  # scaling up the short edge of a thinner strip would exhaust m
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 # Photos that Pillow cannot read. They are reported, not passed over in silence.
 _UNREADABLE_SUFFIXES = (".heic", ".heif", ".jxl")
+_PROFILE_SPACE = slice(16, 20)  # where an ICC header names its colour space
 
 
 class ImageError(ValueError):
@@ -54,7 +54,7 @@ def _is_image(path: Path) -> bool:
     if Image.registered_extensions().get(suffix) in _FORMATS or suffix in _UNREADABLE_SUFFIXES:
         return True
     try:
-        with _open(path):
+        with open_header(path):
             return True
     except Image.DecompressionBombError:
         return True
@@ -62,7 +62,8 @@ def _is_image(path: Path) -> bool:
         return False
 
 
-def _open(path: Path) -> Image.Image:
+def open_header(path: Path) -> Image.Image:
+    """The file, with no pixel read yet."""
     if not path.is_file():
         raise OSError("no such file, or a broken link")
     Image.init()
@@ -72,7 +73,7 @@ def _open(path: Path) -> Image.Image:
 def open_image(path: StrPath) -> Image.Image:
     """Upright 8-bit RGB, with transparency over white."""
     try:
-        with _open(Path(path)) as image:
+        with open_header(Path(path)) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if max(image.size) > MAX_ASPECT * min(image.size):
@@ -108,7 +109,7 @@ def as_viewed(image: Image.Image) -> Image.Image:
         grey = np.rint(samples * (255 / white)).astype(np.uint8)
         grey[samples == image.info.get("transparency", -1)] = 255
         image = Image.fromarray(grey)
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile") or b"")[_PROFILE_SPACE] == b"CMYK":
         srgb = ImageCms.createProfile("sRGB")
         image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     elif image.has_transparency_data:
@@ -146,7 +147,10 @@ def to_uint8(adversarial: Tensor, clean: Tensor, eps: float) -> Tensor:
         check_floats(images)
         check_pixel_range(images, "Undo any normalisation first.")
     levels = whole_levels(eps) if check_pixel_amount("eps", eps) else 0
-    exact = clean.detach().to(adversarial.device, torch.float32) * 255
+    clean = clean.detach().to(adversarial.device)
+    exact = clean.float() * 255
+    # A 16-bit type misses an 8-bit level by up to half a level, which must not come out of the budget.
+    exact = torch.where((exact.round() / 255).to(clean.dtype) == clean, exact.round(), exact)
     radius = max(eps * 255, 0.5) + 1e-3  # a clean pixel on the 8-bit grid is a rounding error away from it
     lower = (exact - radius).ceil().maximum(exact.round() - levels)
     upper = (exact + radius).floor().minimum(exact.round() + levels)

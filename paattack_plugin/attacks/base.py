@@ -1,22 +1,23 @@
 """The torchattacks base of every attack here: it checks the input and enforces eps for all of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torchattacks.attack import Attack
 from tqdm.auto import tqdm
 
-from .. import optimization as pgd
-from ..budget import bounds
+from ..budget import bounds, check_holds_budget
 from ..checks import check_batch, check_choice, check_count, check_pixel_amount, check_pixel_range
+from ..choices import PRECISIONS
 from ..encoders import Encoder
 from ..execution.borrowing import module_modes
-from ..execution.precision import PRECISIONS
-from ..preprocessing.normalization import Normalization
+from ..execution.compiling import compiled_blocks
+from ..optimization import MomentumRule, Objective, SignRule, StepRule, ascend
+from ..optimization.rules import Course
 from .datasets import SavesDatasets
 from .randomness import private_generators, uniform_noise
 from .result import AttackResult
@@ -27,47 +28,54 @@ FAST_STEPS = 24
 STRONG_STEPS = 150
 
 
-class EncoderAttack(SavesDatasets, Attack):
+class EncoderAttack(SavesDatasets):
     """An L-inf attack on a vision encoder. A subclass supplies `objective` and nothing else.
 
     Arguments:
         model: a supported model, or an Encoder.
         eps: the budget, in [0, 1] pixel units.
         alpha: the step size; for a preset, the first step's, with None for one that suits eps.
-        steps: a count, or one count a stage.
+        steps: a total, or one count a stage.
         random_start: start from a uniform point of the eps-ball.
         precision: "auto", "fp32", "bf16" or "fp16", for the encoder's matrix products.
-        batch_size: images attacked together. By default it suits the device, and halves if memory runs out.
+        batch_size: images, or tiles, encoded together. By default it suits the device. It halves if memory runs out.
         seed: makes each image's start repeatable. None uses torch's global generator.
         progress: show a progress bar.
+        compile: run the encoder's blocks under torch.compile.
         step_rule: None for plain sign steps. `fast` and `strong` set it.
     """
+
+    default_steps = 100
+    needs_labels = False  # then a subclass supplies `labelled_objective`
 
     def __init__(
         self,
         model: nn.Module | Encoder,
         eps: float = 4 / 255,
         alpha: float | None = 1 / 255,
-        steps: int | Sequence[int] = 100,
+        steps: int | Sequence[int] | None = None,
         random_start: bool = True,
         *,
         precision: str = "auto",
         batch_size: int | None = None,
         seed: int | None = None,
         progress: bool = False,
-        step_rule: pgd.MomentumRule | None = None,
+        compile: bool = False,
+        step_rule: StepRule | None = None,
     ) -> None:
-        self._encoder = Encoder.of(model)
-        super().__init__(type(self).__name__, self._encoder.model)
+        super().__init__(model)
         self.eps = eps
         self.alpha = alpha
+        steps = self.default_steps if steps is None else steps
         self.steps = tuple(steps) if isinstance(steps, Sequence) else steps
         self.random_start = random_start
         self.precision = precision
         self.batch_size = batch_size
         self.seed = seed
         self.progress = progress
+        self.compile = compile
         self.step_rule = step_rule
+        self._tokens_that_fit: int | None = None  # known once memory has run out
         self.check_options()
 
     @classmethod
@@ -83,15 +91,18 @@ class EncoderAttack(SavesDatasets, Attack):
     @classmethod
     def _preset(cls: type[A], steps: int, args: tuple, options: dict[str, Any]) -> A:
         return cls(
-            *args, **{"alpha": None, "steps": cls.split_steps(steps), "step_rule": pgd.MomentumRule(), **options}
+            *args, **{"alpha": None, "steps": cls.split_steps(steps), "step_rule": MomentumRule(), **options}
         )
 
     @staticmethod
     def split_steps(total: int) -> int | tuple[int, ...]:
         return total
 
-    def objective(self, encoder: Encoder, clean: Tensor) -> pgd.Objective:
+    def objective(self, encoder: Encoder, clean: Tensor) -> Objective:
         raise NotImplementedError
+
+    def labelled_objective(self, encoder: Encoder, clean: Tensor, labels: Any) -> Objective:
+        return self.objective(encoder, clean)
 
     def check_options(self) -> None:
         """Also run at each call, since torchattacks users assign to `atk.eps` and the like."""
@@ -100,6 +111,12 @@ class EncoderAttack(SavesDatasets, Attack):
             raise ValueError("alpha is 0, so the attack would never move; the paper uses 1/255.")
         if sum(self.stage_steps) == 0:
             raise ValueError("steps must add up to at least 1. For noise alone, use SignNoise.")
+        reach = self._rule.reach(self._step_size, sum(self.stage_steps))
+        if reach < min(self.eps, 1 / 255) * (1 - 1e-6):
+            raise ValueError(
+                f"These steps add up to {reach * 255:.2g} of an 8-bit level, so the result would be little more "
+                "than its random start. Raise alpha or steps; the paper uses alpha=1/255."
+            )
         check_choice("precision", self.precision, PRECISIONS)
         if self.batch_size is not None:
             check_count("batch_size", self.batch_size)
@@ -111,8 +128,19 @@ class EncoderAttack(SavesDatasets, Attack):
 
     @property
     def stage_steps(self) -> tuple[int, ...]:
-        counts = self.steps if isinstance(self.steps, Sequence) else [self.steps]
+        counts = self.steps
+        if not isinstance(counts, Sequence):
+            counts = self.split_steps(check_count("steps", counts, minimum=0))
+        counts = counts if isinstance(counts, Sequence) else [counts]
         return tuple(check_count("steps", count, minimum=0) for count in counts)
+
+    @property
+    def _rule(self) -> StepRule:
+        return self.step_rule or SignRule()
+
+    @property
+    def _step_size(self) -> float:
+        return self._rule.default_alpha(self.eps) if self.alpha is None else self.alpha
 
     def settings(self) -> dict[str, Any]:
         """All that decides the result, as JSON values."""
@@ -121,121 +149,98 @@ class EncoderAttack(SavesDatasets, Attack):
             "eps": self.eps,
             "alpha": self.alpha,
             "steps": list(self.stage_steps),
-            "step_rule": self.step_rule and asdict(self.step_rule),
+            "step_rule": self.step_rule and asdict(self.step_rule),  # type: ignore[call-overload]
             "random_start": self.random_start,
             "precision": self.precision,
             "seed": self.seed,
         }
 
-    def set_model(self, model: nn.Module | Encoder) -> None:
-        if model is not self._encoder.model:  # the same module keeps its Encoder's options
-            self._encoder = Encoder.of(model)
-        super().set_model(self._encoder.model)
-
-    @property
-    def encoder(self) -> Encoder:
-        """The encoder as the next call will run it."""
-        self.set_model(self.model)  # it may have been assigned directly
-        return self._encoder.current(self._declared_normalization)
-
-    @property
-    def _declared_normalization(self) -> Normalization | None:
-        return Normalization.of(**self.normalization_used) if self.normalization_used else None
-
-    def __call__(self, inputs: Tensor, labels: Any = None) -> Tensor:
-        # The base class's version leaves its normalisation flag and the model's modes wrong after an error.
-        return self.forward(inputs, labels)
-
     def forward(self, inputs: Tensor, labels: Any = None) -> Tensor:
-        return self.run(inputs).images
+        return self.run(inputs, labels).images
 
     @torch.inference_mode(False)
-    def run(self, images: Tensor) -> AttackResult:
+    def run(self, images: Tensor, labels: Any = None) -> AttackResult:
         """Attack a (B, 3, H, W) batch. The images come back in its shape and dtype, on the model's device."""
         self.check_options()
         check_batch(images)
+        if self.needs_labels and (labels is None or isinstance(labels, str) or len(labels) != len(images)):
+            raise ValueError(f"{self.attack} needs one label for each image: call it as atk(x, labels).")
         encoder = self.encoder
         self.device = encoder.device
         images = images.detach()
-        size = self.batch_size or encoder.batch_size(images)
-        for chunk in images.split(size):  # all of them first, not an hour into the attack
-            check_pixel_range(self.to_pixels(chunk), self._range_remedy(), images.dtype)
         output = torch.empty(images.shape, dtype=images.dtype, device=self.device)
         parts: list[AttackResult] = []
         done = 0
         total = len(images) * sum(self.stage_steps)
         with (
             private_generators(self.seed, self.device),
-            module_modes(self.model, self._trains),
-            encoder.tuned(self.precision) as tuned,
+            self.running(encoder, images) as tuned,
             tqdm(total=total, desc=self.attack, unit="step", disable=not self.progress) as bar,
         ):
             self.check_encoder(tuned)
+            for chunk in images.split(self._batch_size(tuned, images)[0]):  # now, not an hour into the attack
+                check_pixel_range(self.to_pixels(chunk), self.range_remedy(), images.dtype)
             while done < len(images):
-                chunk = images[done : done + size].to(self.device)
+                size, views = self._batch_size(tuned, images)
+                rows = slice(done, done + size)
+                chunk, tuned.views_at_once = images[rows].to(self.device), views
+                own_labels = labels[rows] if self.needs_labels else None
                 try:
-                    part = self._attack_chunk(tuned, chunk, partial(bar.update, len(chunk)))
+                    part = self._attack_chunk(tuned, chunk, own_labels, partial(bar.update, len(chunk)))
                 except torch.OutOfMemoryError:
-                    if len(chunk) == 1:
+                    layout = tuned.layout(images)
+                    if (tried := min(views, len(chunk) * layout.count)) == 1:
                         raise
-                    size = len(chunk) // 2
+                    self._tokens_that_fit = tried // 2 * layout.tokens
                     continue
-                output[done : done + size] = part.images
+                output[rows] = part.images
                 parts.append(replace(part, images=output))
                 done += len(chunk)
         return AttackResult.joined(output, parts) if parts else self._unstepped(output)
 
-    def to_pixels(self, images: Tensor) -> Tensor:
-        """The caller's images as fp32 pixels. Inside a MultiAttack they arrive with normalisation undone."""
-        normalization = self._input_normalization
-        return images.float() if normalization is None else normalization.undo(images.float())
+    @contextmanager
+    def running(self, encoder: Encoder, images: Tensor) -> Iterator[Encoder]:
+        """The encoder on its fast path, for one call."""
+        rounded = self.eps * 255 > 1 - 1e-6  # a smaller budget is only for pipelines that keep floats
+        with encoder.tuned(self.precision, rounded) as tuned, module_modes(encoder.model, self._trains):
+            tuned.check_attackable(images)
+            with compiled_blocks(tuned.tower.blocks if self.compile else ()):
+                yield tuned
 
-    @property
-    def _input_normalization(self) -> Normalization | None:
-        return self._declared_normalization if self._normalization_applied else None
+    def _batch_size(self, encoder: Encoder, images: Tensor) -> tuple[int, int]:
+        """How many photos are attacked together, and how many of their views are encoded together."""
+        layout = encoder.layout(images)
+        views = self.batch_size or encoder.views_per_batch(images)
+        if self._tokens_that_fit is not None:
+            views = max(1, min(views, self._tokens_that_fit // layout.tokens))
+        return max(1, views // layout.count), views
 
-    def _attack_chunk(self, encoder: Encoder, images: Tensor, on_step: Callable[[], object]) -> AttackResult:
-        normalization = self._input_normalization
+    def _attack_chunk(self, encoder: Encoder, images: Tensor, labels: Any, on_step: Callable[[], object]) -> AttackResult:
+        normalization = self.input_normalization
         lower, upper = bounds(images, self.eps, normalization)
         if self.eps == 0:
             return self._unstepped(lower)
+        check_holds_budget(images, lower, upper, self.eps, normalization)
         clean = self.to_pixels(images).clamp(0, 1).contiguous()
-        result = self.perturb(encoder, clean, on_step)
+        is_plain = normalization is None and images.dtype == clean.dtype and torch.equal(images, clean)
+        clean, box = (images.contiguous(), (lower, upper)) if is_plain else (clean, bounds(clean, self.eps))
+        course = Course(*box, self.eps, self._step_size, sum(self.stage_steps))
+        result = self.perturb(encoder, clean, labels, course, on_step)
         adversarial = result.images if normalization is None else normalization.apply(result.images)
-        return replace(result, images=adversarial.to(images.dtype).clamp(lower, upper))
+        return replace(result, images=adversarial.to(images.dtype).clamp_(lower, upper))
 
-    def perturb(self, encoder: Encoder, clean: Tensor, on_step: Callable[[], object]) -> AttackResult:
-        objective = self.objective(encoder, clean)
-        start = clean + self.eps * uniform_noise(clean, self.seed) if self.random_start else clean
-        ascent = pgd.ascend(
-            objective,
-            start,
-            *bounds(clean, self.eps),
-            eps=self.eps,
-            alpha=self.alpha,
-            steps=self.stage_steps,
-            rule=self.step_rule,
-            on_step=on_step,
-        )
+    def perturb(
+        self, encoder: Encoder, clean: Tensor, labels: Any, course: Course, on_step: Callable[[], object]
+    ) -> AttackResult:
+        objective = self.labelled_objective(encoder, clean, labels)
+        walk = self._rule.walk(self._start(clean), course)
+        ascent = ascend(objective, walk, self.stage_steps, on_step)
         indices, weights = (t if t is None else t.cpu() for t in (objective.prototype_indices, ascent.stage_weights))
         return AttackResult(ascent.images, indices, weights, ascent.objective.cpu(), self.stage_steps)
+
+    def _start(self, clean: Tensor) -> Tensor:
+        return uniform_noise(clean, self.seed).mul_(self.eps).add_(clean) if self.random_start else clean
 
     @staticmethod
     def _unstepped(images: Tensor) -> AttackResult:
         return AttackResult(images, None, None, torch.empty(len(images), 0), ())
-
-    def _trains(self, module: nn.Module) -> bool:
-        """The mode that `set_model_training_mode` asks for."""
-        name = type(module).__name__
-        held = ("BatchNorm" in name and not self._batchnorm_training) or (
-            "Dropout" in name and not self._dropout_training
-        )
-        return self._model_training and not held
-
-    def _range_remedy(self) -> str:
-        if self._input_normalization is not None:
-            return "That is after undoing the mean and std given to set_normalization_used; check them."
-        return (
-            "If the batch is already normalised, call atk.set_normalization_used(mean, std); "
-            "if it runs to 255, divide it by 255."
-        )

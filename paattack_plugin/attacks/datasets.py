@@ -4,27 +4,24 @@ import math
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, StackDataset
 
-from ..budget import whole_levels
-from ..checks import check_choice
-from ..execution.borrowing import module_modes
+from ..checks import check_choice, whole_levels
+from ..execution.borrowing import borrowed
 from ..files import StrPath, atomic_file
 from ..images import nearest_levels, to_uint8
 from ..preprocessing.normalization import Normalization
 from ..prototypes.guidance import image_of
-
-if TYPE_CHECKING:
-    from .base import EncoderAttack
+from .adapter import AttackOnEncoder
 
 FORMAT_VERSION = 1
 
 
-class SavesDatasets:
+class SavesDatasets(AttackOnEncoder):
     def save(
         self,
         data_loader: Iterable[Any],
@@ -40,10 +37,9 @@ class SavesDatasets:
         `return_verbose` gives torchattacks' robust accuracy, mean L2 of the misclassified images and
         seconds of the last batch. Without a classifier and labels the accuracy is NaN and L2 covers all.
         """
-        attack = cast("EncoderAttack", self)
         check_choice("save_type", save_type, ("float", "int"))
-        if save_type == "int" and attack.eps:
-            whole_levels(attack.eps)
+        if save_type == "int" and self.eps:
+            whole_levels(self.eps)
         columns: dict[str, list[Any]] = {}
         correct: list[bool] = []
         distances: list[float] = []
@@ -53,11 +49,11 @@ class SavesDatasets:
                 started = time.perf_counter()
                 inputs = image_of(batch)
                 labels = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
-                outputs = attack(inputs)
+                outputs = self(inputs, labels)
                 scored = (verbose or return_verbose) and isinstance(labels, Tensor) and labels.ndim == 1
-                predictions = _predict(attack, outputs) if scored or save_predictions else None
+                predictions = _predict(self, outputs) if scored or save_predictions else None
                 if save_predictions and predictions is None:
-                    raise ValueError(f"save_predictions needs a classifier, and {attack.model_name} is not one.")
+                    raise ValueError(f"save_predictions needs a classifier, and {self.model_name} is not one.")
                 l2 = (outputs.cpu().float() - inputs.cpu()).flatten(1).norm(dim=1)
                 if scored and predictions is not None:
                     right = predictions == cast(Tensor, labels).cpu()
@@ -65,9 +61,9 @@ class SavesDatasets:
                     l2 = l2[~right]
                 distances += l2.tolist()
                 if save_path is not None:
-                    adversarial, clean = (attack.to_pixels(x.detach()).clamp(0, 1).cpu() for x in (outputs, inputs))
+                    adversarial, clean = (self.to_pixels(x.detach()).clamp(0, 1).cpu() for x in (outputs, inputs))
                     if save_type == "int":
-                        adversarial, clean = to_uint8(adversarial, clean, attack.eps), nearest_levels(clean)
+                        adversarial, clean = to_uint8(adversarial, clean, self.eps), nearest_levels(clean)
                     row = {
                         "adv_inputs": adversarial,
                         "labels": _per_image(labels),
@@ -112,10 +108,10 @@ class SavesDatasets:
         return DataLoader(StackDataset(*(stored[name] for name in names)), batch_size, shuffle)
 
 
-def _predict(attack: "EncoderAttack", images: Tensor) -> Tensor | None:
+def _predict(attack: AttackOnEncoder, images: Tensor) -> Tensor | None:
     """The class of each image, fed as the attack feeds it. None if the model gives no logits."""
     encoder = attack.encoder
-    with torch.no_grad(), module_modes(attack.model):
+    with torch.no_grad(), borrowed(attack.model):
         logits = encoder.logits(attack.to_pixels(images))
     return None if logits is None else logits.argmax(1).cpu()
 

@@ -6,28 +6,33 @@ from torch import Tensor, nn
 
 from ..encoders import Encoder
 from ..encoders.identity import fingerprint
-from ..execution.borrowing import module_modes
 from .base import EncoderAttack
-from .cosine import CosineToTarget, unit
+from .cosine import ViewObjective
+from .text import embed_text, text_cosines
 
-UNRELATED_WORDS = ("volcano", "spreadsheet", "jellyfish", "saxophone", "galaxy")
+WORDS = ("coconut", "dog", "spaceship")
+
+
+def first_word_likelihood(cosines: Tensor) -> Tensor:
+    """Minus the cross-entropy of the unscaled cosines, with the first word as the label. A lone word has no rival."""
+    return (cosines.log_softmax(1) if cosines.shape[1] > 1 else cosines)[:, 0]
 
 
 class MixAttack(EncoderAttack):
-    """Pulls CLIP's image embedding toward the mean text embedding of a few unrelated words.
-
-    It follows the PA-Attack paper's one-line description of MIX.Attack, not that method's own code.
+    """MIX.Attack (Tu et al., 2023): makes CLIP prefer one unrelated word to the others.
 
     Arguments, beside those of EncoderAttack:
-        words: embedded by the model's text tower, with `tokenizer` or else the model's own.
-        text_embeddings: (d,) or (words, d), for a model with no text tower.
+        words: the first is the label. The model's text tower embeds them, with `tokenizer` or else its own.
+        text_embeddings: (words, d), for a model with no text tower.
     """
+
+    default_steps = 1000
 
     def __init__(
         self,
         model: nn.Module | Encoder,
         *args: Any,
-        words: Sequence[str] = UNRELATED_WORDS,
+        words: Sequence[str] = WORDS,
         tokenizer: Any = None,
         text_embeddings: Tensor | None = None,
         **options: Any,
@@ -38,24 +43,18 @@ class MixAttack(EncoderAttack):
         self.words = tuple(words) if text_embeddings is None else None
         self._tokenizer = tokenizer
         self._text_embeddings = text_embeddings
-        with torch.no_grad(), module_modes(self.model):
-            self._target(self.encoder)  # refuses a model with no text tower now
+        self._texts(self.encoder)  # refuses a model with no text tower now
 
     def settings(self) -> dict[str, Any]:
         given = None if self._text_embeddings is None else fingerprint([self._text_embeddings])
-        return {**super().settings(), "words": list(self.words or ()), "text_embeddings": given}
+        own = {"objective": "cross-entropy", "words": list(self.words or ()), "text_embeddings": given}
+        return {**super().settings(), **own}
 
-    def objective(self, encoder: Encoder, clean: Tensor) -> CosineToTarget:
-        target = self._target(encoder).to(clean.device)
-        if len(target) != (width := encoder.embedding(clean[:1]).shape[-1]):
-            raise ValueError(
-                f"The text embeddings have {len(target)} values and the image embedding {width}. "
-                "Both must come from one CLIP model, with its projection."
-            )
-        return CosineToTarget(encoder.embedding, target)
+    def objective(self, encoder: Encoder, clean: Tensor) -> ViewObjective:
+        texts = self._texts(encoder).to(clean.device)
+        return ViewObjective(encoder.view_embeddings, lambda images: first_word_likelihood(text_cosines(images, texts)))
 
-    def _target(self, encoder: Encoder) -> Tensor:
-        embeddings = self._text_embeddings
-        if embeddings is None:
-            embeddings = encoder.tower.embed_text(self.words or (), self._tokenizer)
-        return unit(unit(torch.atleast_2d(embeddings.detach())).mean(0))
+    def _texts(self, encoder: Encoder) -> Tensor:
+        if self._text_embeddings is None:
+            return embed_text(encoder, self.words or (), self._tokenizer)
+        return torch.atleast_2d(self._text_embeddings.detach())

@@ -1,10 +1,12 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..encoders import Encoder
+from ..optimization.rules import Course
 from .base import EncoderAttack
 from .randomness import uniform_noise
 from .result import AttackResult
@@ -19,6 +21,10 @@ class SignNoise(EncoderAttack):
     def settings(self) -> dict[str, Any]:
         return {"attack": self.attack, "eps": self.eps, "steps": [], "seed": self.seed}
 
-    def perturb(self, encoder: Encoder, clean: Tensor, on_step: Callable[[], object]) -> AttackResult:
+    @contextmanager
+    def running(self, encoder: Encoder, images: Tensor) -> Iterator[Encoder]:
+        yield encoder  # which never runs
+
+    def perturb(self, encoder: Encoder, clean: Tensor, labels: Any, course: Course, on_step: Callable[[], object]) -> AttackResult:
         signs = torch.where(uniform_noise(clean, self.seed) < 0, -1, 1)
         return self._unstepped(clean + self.eps * signs)

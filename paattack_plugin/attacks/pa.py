@@ -4,20 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..checks import check_choice, check_number
+from ..choices import PA_OPTIONS, SELECTIONS, TOKEN_WEIGHTS
 from ..encoders import Encoder
-from ..encoders.identity import fingerprint
 from ..files import StrPath
 from ..optimization import Objective
+from ..preprocessing.framing import Size
 from ..prototypes import Prototypes
-from .base import EncoderAttack
-from .cosine import unit
+from .cosine import along, unit
+from .guided import GuidedAttack
 
-PA_OPTIONS = ("guidance_weight", "temperature", "attention_layer", "token_weights", "selection")
-TOKEN_WEIGHTS = ("auto", "attention", "norm", "uniform")
-SELECTIONS = ("farthest", "nearest")
 ATTENTION_TEMPERATURE = 1 / 20
 NORM_TEMPERATURE = 2.0
 
@@ -42,15 +41,21 @@ def scaled_norms(tokens: Tensor) -> Tensor:
 
 def weighted_objective(tokens: Tensor, direction: Tensor, weights: Tensor) -> Tensor:
     """Eq. 10. With unit v and p, -cos(v, v') + lambda cos(v', p) is unit v' times (lambda p - v)."""
-    return (weights * (unit(tokens) * direction).sum(-1)).sum(-1)
+    return (weights * along(tokens, direction).mean(1)).sum(-1)  # the mean is over layers, mostly one
 
 
-class PAAttack(EncoderAttack):
+def on_grid(prototypes: Tensor, own: Size, grid: Size) -> Tensor:
+    """(K, N, d) prototypes stretched over the grid of a model that takes any size."""
+    maps = F.interpolate(prototypes.mT.unflatten(2, own), grid, mode="bilinear", antialias=True)
+    return maps.flatten(2).mT
+
+
+class PAAttack(GuidedAttack):
     """PA-Attack: prototype-anchored, attention-weighted. The defaults are the paper's Algorithm 1.
 
     Arguments, beside those of EncoderAttack:
         prototypes: a Prototypes, its file or a bare tensor, made for this encoder.
-        steps: one count a stage; the token weights are refreshed between stages.
+        steps: one count a stage, or a total to split as the paper does. Token weights are refreshed between stages.
         guidance_weight: lambda in Eq. 10.
         temperature: T in Eq. 9; by default 1/20 for attention and 2 for norms.
         attention_layer: the block whose attention is read; by default `depth // 2`.
@@ -78,14 +83,12 @@ class PAAttack(EncoderAttack):
         selection: str = "farthest",
         **options: Any,
     ) -> None:
-        super().__init__(model, eps, alpha, steps, random_start, **options)
-        self.prototypes = Prototypes.of(prototypes)
+        super().__init__(model, prototypes, eps, alpha, steps, random_start, **options)
         self.guidance_weight = guidance_weight
         self.temperature = temperature
         self.attention_layer = attention_layer
         self.token_weights = token_weights
         self.selection = selection
-        # The normalisation waits for the call, as set_normalization_used may still come.
         self.check_encoder(self.encoder, normalization=False)
 
     @staticmethod
@@ -104,8 +107,7 @@ class PAAttack(EncoderAttack):
             encoder.tower.attention_block(self.attention_layer)
         elif self.attention_layer is not None:
             raise ValueError(f"attention_layer has no effect with {weighting} token weights; leave it unset.")
-        self.prototypes = Prototypes.of(self.prototypes)
-        self.prototypes.check_fits(encoder, normalization=normalization)
+        super().check_encoder(encoder, normalization)
 
     def weighting(self, encoder: Encoder) -> str:
         if self.token_weights != "auto":
@@ -113,25 +115,31 @@ class PAAttack(EncoderAttack):
         return "attention" if encoder.tower.has_class_token else "norm"
 
     def settings(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in PA_OPTIONS}
-        return {**super().settings(), **own, "prototypes": fingerprint([self.prototypes.tokens])}
+        return {**super().settings(), **{name: getattr(self, name) for name in PA_OPTIONS}}
 
     def objective(self, encoder: Encoder, clean: Tensor) -> Objective:
         return _PrototypeObjective(self, encoder, clean)
 
 
 class _PrototypeObjective(Objective):
+    """One prototype a photo, chosen on its whole-image view and applied to each. Weights add up to 1 in a view."""
+
     def __init__(self, attack: PAAttack, encoder: Encoder, clean: Tensor) -> None:
         self._attack = attack
         self._encoder = encoder
         self._clean = clean
-        self._clean_tokens = encoder.tokens(clean)
-        prototypes = unit(attack.prototypes.tokens.to(clean.device))
-        if prototypes.shape[-1] != (width := self._clean_tokens.shape[-1]):
-            raise ValueError(f"The prototypes have width {prototypes.shape[-1]}, the tokens {width}; rebuild them.")
-        self.prototype_indices = choose_prototypes(unit(self._clean_tokens), prototypes, attack.selection)
-        chosen = prototypes[self.prototype_indices].view(len(clean), -1, width)
-        self._direction = attack.guidance_weight * chosen - unit(self._clean_tokens)
+        layers, layout, tower = encoder.view_layers(clean), encoder.layout(clean), encoder.tower
+        attack.check_width(layers)
+        self._clean_norms = scaled_norms(layers[:, 0])
+        prototypes = attack.prototypes.tokens.to(clean.device)
+        if prototypes.ndim == 3 and tower.size and layout.grid and layout.grid != tower.grid(tower.size):
+            prototypes = on_grid(prototypes, tower.grid(tower.size), layout.grid)
+        prototypes, layers = unit(prototypes), unit(layers)
+        whole = layers[layout.whole :: layout.count, 0]
+        self.prototype_indices = choose_prototypes(whole, prototypes, attack.selection)
+        chosen = prototypes[self.prototype_indices].view(len(clean), -1, layers.shape[-1])
+        self._direction = -layers
+        self._direction[:, 0] += attack.guidance_weight * chosen.repeat_interleave(layout.count, 0)
 
     def begin_stage(self, stage: int, images: Tensor) -> Tensor:
         """Stage one is weighted by the clean image, not the random start; later ones by the current image."""
@@ -139,13 +147,14 @@ class _PrototypeObjective(Objective):
         weighting = attack.weighting(encoder)
         if weighting == "attention":
             attention = encoder.attention(images if stage else self._clean, attack.attention_layer)
-            self._weights = softmax_weights(attention, attack.temperature or ATTENTION_TEMPERATURE)
+            temperature = attack.temperature or ATTENTION_TEMPERATURE
+            self._weights = softmax_weights(attention.reshape_as(self._clean_norms), temperature)
         elif weighting == "norm":
-            norms = scaled_norms(encoder.tokens(images) if stage else self._clean_tokens)
+            norms = scaled_norms(encoder.view_layers(images)[:, 0]) if stage else self._clean_norms
             self._weights = softmax_weights(norms, attack.temperature or NORM_TEMPERATURE)
         else:
-            self._weights = torch.full_like(self._direction[..., 0], 1 / self._direction.shape[1])
-        return self._weights
+            self._weights = torch.full_like(self._clean_norms, 1 / self._clean_norms.shape[1])
+        return self._weights.view(len(images), -1)
 
     def __call__(self, images: Tensor) -> Tensor:
-        return weighted_objective(self._encoder.tokens(images), self._direction, self._weights)
+        return self._encoder.view_layers.score(images, weighted_objective, self._direction, self._weights)

@@ -13,9 +13,9 @@ from ..images import nearest_levels
 def uniform_noise(images: Tensor, seed: int | None) -> Tensor:
     """Uniform in [-1, 1). With no seed it comes from torch's global generator."""
     if seed is None:
-        return torch.rand_like(images) * 2 - 1
+        return torch.rand_like(images).mul_(2).sub_(1)
     draws = [torch.rand(image.shape, generator=_generator(image, seed)) for image in nearest_levels(images).cpu()]
-    return torch.stack(draws).to(images) * 2 - 1
+    return torch.stack(draws).to(images).mul_(2).sub_(1)
 
 
 def _generator(levels: Tensor, seed: int) -> torch.Generator:

@@ -1,7 +1,7 @@
 import copy
+import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,15 +9,24 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..checks import check_batch, check_count
-from ..execution.borrowing import frozen_weights, module_modes, plain_execution
-from ..execution.precision import compute_dtype, default_batch_size, tuned_pass
-from ..execution.taps import Forward, input_of
-from ..preprocessing.framing import Framing, Size
+from ..execution.borrowing import plain_execution, stand_in_weights
+from ..execution.precision import compute_dtype, tokens_per_batch, weight_casts
+from ..execution.soundness import check_gradients_pass, check_placement
+from ..execution.taps import Forward
+from ..images import to_tensor
+from ..preprocessing.framing import Size
 from ..preprocessing.normalization import UNNORMALIZED, Normalization
-from .families.custom import CustomTower, Reader
-from .identity import EncoderIdentity, fingerprint
+from ..preprocessing.views import Layout, Views
+from .families.custom import CustomTower, ReadFunction
+from .feeding import Feeder, as_photos
+from .identity import SIGNS_PREFIX, EncoderIdentity, fingerprint, weights_fingerprint
 from .locate import locate
+from .reading import Read, Reader, through_wrapper
 from .tower import Tower, as_size
+from .wrappers import Wrapper
+
+_PIXELS_PER_BATCH = 2**24  # full-size photos outweigh the encoder's activations
+_SAME_PIXELS = 0.005  # mean normalised difference; two libraries' resizing, or a 16-bit type, stays under it
 
 
 class Encoder:
@@ -28,18 +37,27 @@ class Encoder:
         feature_layer: indexes like transformers' `hidden_states`. By default, a bare encoder's own
             output, or the layer that a vision-language model reads.
         mean, std: the normalisation to apply. By default a bare model's own, and none for a wrapper.
+        processor: a transformers processor or image processor, or "stock" for the model's own preprocessing.
+            Every image then goes through it. With None, a tensor that the model takes goes in as it is.
     """
 
-    def __init__(self, model: nn.Module, feature_layer: int | None = None, mean: Any = None, std: Any = None) -> None:
-        self._attach(model, *locate(model), feature_layer, mean, std)
+    def __init__(
+        self,
+        model: nn.Module,
+        feature_layer: int | None = None,
+        mean: Any = None,
+        std: Any = None,
+        processor: Any = None,
+    ) -> None:
+        self._attach(model, *locate(model), feature_layer, mean, std, processor)
 
     @classmethod
     def custom(
         cls,
         model: nn.Module,
         *,
-        tokens: Reader,
-        attention: Reader | None = None,
+        tokens: ReadFunction,
+        attention: ReadFunction | None = None,
         size: int | Sequence[int],
         grid: int | Sequence[int],
         mean: Any,
@@ -51,7 +69,7 @@ class Encoder:
         """
         encoder = cls.__new__(cls)
         tower = CustomTower(model, tokens, attention, as_size(size), as_size(grid))
-        encoder._attach(model, tower, None, None, mean, std)
+        encoder._attach(model, tower, None, None, mean, std, None)
         return encoder
 
     @classmethod
@@ -59,70 +77,138 @@ class Encoder:
         return model if isinstance(model, Encoder) else cls(model)
 
     def _attach(
-        self,
-        model: nn.Module,
-        tower: Tower,
-        wrapper: nn.Module | None,
-        layer: int | None,
-        mean: Any,
-        std: Any,
+        self, model: nn.Module, tower: Tower, wrapper: Any, layer: int | None, mean: Any, std: Any, processor: Any
     ) -> None:
         self.model = model
-        self.tower = tower
-        self._wrapper = wrapper
         self._layer = layer
         self._normalization = None if mean is None and std is None else Normalization.of(mean, std)
-        self._dtype: torch.dtype | None = None  # set only on the copy that `tuned` yields
-        self._resized_by_wrapper: dict[Size, bool] = {}
+        self._always_preprocesses = processor is not None
+        self._processor = None if processor == "stock" else processor
+        self._use(tower, wrapper)
+        # These are set only on the copy that `tuned` yields.
+        self._dtype: torch.dtype | None = None
+        self._tuned_feeder: Feeder | None = None
+        self.views_at_once: int | None = None
         self.identity(normalization=False)  # refuses a bad feature layer now
 
+    def _use(self, tower: Tower, wrapper: nn.Module | None) -> None:
+        if self._processor is not None:
+            tower.use_processor(self._processor)
+        self.tower = tower
+        self._wrapper = None if wrapper is None else Wrapper(wrapper, tower)
+
     def tokens(self, x: Tensor) -> Tensor:
-        """(B, N, d) patch tokens, differentiable."""
-        with self._pass(x) as (forward, pixels):
-            return self._one_per_patch(self.tower.tokens(forward, pixels, self.feature_layer), x)
+        """(B, N, d) patch tokens, differentiable. A tiled photo's views follow each other along N."""
+        check_batch(x)
+        return self.view_layers(x)[:, 0].unflatten(0, (len(x), -1)).flatten(1, 2)
 
     def attention(self, x: Tensor, layer: int | None = None) -> Tensor:
         """(B, N): the class token's attention to the patches, averaged over heads, in the middle block."""
-        with self._pass(x) as (forward, pixels):
-            return self._one_per_patch(self.tower.attention(forward, pixels, layer), x)
+        check_batch(x)
+        return self._reader(lambda forward, views: self.tower.attention(forward, views, layer))(x).reshape(len(x), -1)
 
     def embedding(self, x: Tensor) -> Tensor:
-        """(B, d): the class or pooled embedding, projected where the model has CLIP's projection."""
-        with self._pass(x) as (forward, pixels):
-            return self.tower.embed(pixels if self._wrapper is None else input_of(self.tower.stem, forward))
+        """(B, d): the whole image's class or pooled embedding, projected where the model has CLIP's projection."""
+        check_batch(x)
+        rows = self.view_embeddings(x)
+        return rows if len(rows) == len(x) else rows.unflatten(0, (len(x), -1))[:, self.layout(x).whole]
 
     def logits(self, x: Tensor) -> Tensor | None:
         """The model's (B, classes) scores, or None if it is not an image classifier."""
         if self._wrapper is None and not self.tower.classifies:
             return None
-        with self._pass(x) as (_, pixels):
-            output = (self.tower.owner if self._wrapper is None else self._wrapper)(pixels)
+        whole = self.tower.owner if self._wrapper is None else self._wrapper.module
+        with plain_execution(self.tower.module, self.tower.stem, self._wrapper and whole):
+            output = whole(self._feeder().views(as_photos(x, self.device)).pixels)
         logits = getattr(output, "logits", output)
         return logits if isinstance(logits, Tensor) and logits.ndim == 2 else None
 
-    def grid(self, x: Tensor) -> Size:
-        """The patch grid's (rows, columns)."""
-        return self.tower.grid(self.framing((x.shape[-2], x.shape[-1])).crop)
+    @property
+    def view_layers(self) -> Reader:
+        """Reads (views, layers, N, d): the tokens, then any inner features that the language model reads too."""
+        return self._reader(self._read_layers)
 
-    def framing(self, size: Size) -> Framing:
-        """An image of the encoder's size is taken as it is; any other as the model's preprocessing would."""
-        return Framing((), size) if size == self.tower.size else self.tower.framing(size)
+    @property
+    def view_embeddings(self) -> Reader:
+        feeder = self._feeder()
+        return self._reader(lambda forward, views: self.tower.embed(through_wrapper(feeder, forward, views)))
+
+    def layout(self, x: Tensor) -> Layout:
+        return self._feeder().layout((x.shape[-2], x.shape[-1]))
+
+    def grid(self, x: Tensor) -> Size | None:
+        """The rows and columns of a view's patches. Tokens after a projector have no grid."""
+        return self.layout(x).grid
+
+    def batch_size(self, x: Tensor) -> int:
+        """How many photos of this size suit the device."""
+        return max(1, self.views_per_batch(x) // self.layout(x).count)
+
+    def views_per_batch(self, x: Tensor) -> int:
+        layout = self.layout(x)
+        photos = max(1, _PIXELS_PER_BATCH // (x.shape[-2] * x.shape[-1]))
+        return max(1, min(tokens_per_batch(self.device) // layout.tokens, photos * layout.count))
 
     def frame(self, image: Image.Image) -> Image.Image:
         """An RGB image at the encoder's size."""
-        return self.framing((image.height, image.width)).apply_to_image(image)
+        return self._feeder().frame(image)
 
-    def batch_size(self, x: Tensor) -> int:
-        rows, columns = self.grid(x)
-        return default_batch_size(rows * columns, x.shape[-2] * x.shape[-1], self.device)
+    def file_tokens(self, image: Image.Image) -> Tensor:
+        """(N, d), through the real 8-bit preprocessing."""
+        reader = self.view_layers
+        return reader.of_views(reader.feeder.views_of_image(image))[:, 0].flatten(0, 1)
+
+    def whole_tokens(self, images: Sequence[Image.Image | Tensor]) -> list[Tensor]:
+        """Each image's (N, d) tokens in its whole-image view, at the encoder's own size."""
+        feeder = self._new_feeder(whole_only=True)
+        reader = Reader(feeder, self._read_layers, self._dtype, None)
+        each = [
+            feeder.views(as_photos(image[None], self.device)) if isinstance(image, Tensor) else feeder.views_of_image(image)
+            for image in images
+        ]
+        tokens: list[Tensor] = []
+        for _, group in itertools.groupby(each, lambda views: (views.pixels.shape, views.grid or id(views))):
+            alike = list(group)
+            batch = alike[0].holding(torch.cat([views.pixels for views in alike]))
+            tokens += reader.of_views(batch, len(alike))[:, 0]
+        return tokens
+
+    def view_maps(self, image: Image.Image, weights: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The whole-image view, and its part of (stages, N) token weights as (stages, rows, columns)."""
+        layout = self._feeder().layout((image.height, image.width))
+        if layout.grid is None:
+            return None
+        own = weights.unflatten(-1, (layout.count, -1))[..., layout.whole, :]
+        return to_tensor(self.frame(image)), self.tower.to_grid(own, layout.grid)
+
+    def check_reads_as(self, image: Image.Image, pixel_values: Tensor, victim: str) -> None:
+        """Refuse a victim whose processor gives the encoder other pixels than the attack does."""
+        ours, theirs = self._feeder().views_of_image(image).pixels.flatten().cpu(), pixel_values.flatten().float().cpu()
+        if self._wrapper is not None:  # whose own preprocessing is not in `ours`
+            return
+        if self.tower.reads_projector:  # further pixel tensors may follow
+            ours = ours[: len(theirs)]
+        if ours.shape != theirs.shape or (ours - theirs).abs().mean() > _SAME_PIXELS:
+            raise ValueError(
+                f"The processor of {victim} is configured differently from the attacked model's, so most of the "
+                "attack would be lost. Give both the same: Encoder(model, processor=...) or --processor."
+            )
 
     @property
     def device(self) -> torch.device:
         return self.tower.device
 
     @property
+    def processor(self) -> Any:
+        return self.tower.processor
+
+    @property
     def feature_layer(self) -> int | None:
-        """The index into `hidden_states`, from 0, or None for the output of the final norm."""
+        """The index into `hidden_states`, from 0, or None for the output of the final norm or the projector."""
+        if self.tower.reads_projector:
+            if self._layer is not None:
+                raise ValueError(f"A {self.tower.kind} is read where its language model reads; drop feature_layer.")
+            return None
         depth = len(self.tower.blocks)
         layer = self.tower.default_layer if self._layer is None else self._layer
         if layer is None:
@@ -137,96 +223,85 @@ class Encoder:
         found = self._normalization or (self.tower.normalization if self._wrapper is None else UNNORMALIZED)
         if found is None:
             raise ValueError(
-                f"{type(self.model).__name__} does not say how its input is normalised. Pass "
-                "Encoder(model, mean=..., std=...), or call set_normalization_used(mean, std) on the attack."
+                f"{type(self.model).__name__} does not say how its input is normalised. Pass Encoder(model, "
+                "processor=...) or Encoder(model, mean=..., std=...), or call set_normalization_used on the attack."
             )
         return found
 
     def identity(self, *, normalization: bool = True, weights: bool = False) -> EncoderIdentity:
-        mean, std = self._effective_normalization() if normalization else (None, None)
-        digest = fingerprint(self.tower.feature_weights()) if weights else None
+        whole = self.normalization if normalization else None
+        if whole and self._wrapper:
+            whole = self._wrapper.normalization_after(whole)
+        mean, std = (whole.mean, whole.std) if whole else (None, None)
+        digest = weights_fingerprint(self._feature_weights()) if weights else None
         return EncoderIdentity(self.tower.architecture, self.feature_layer, self.tower.size, mean, std, digest)
+
+    def has_weights(self, digest: str) -> bool:
+        """Whether a stored fingerprint, of any format version, is this encoder's."""
+        return digest == (weights_fingerprint if digest.startswith(SIGNS_PREFIX) else fingerprint)(self._feature_weights())
+
+    def preprocessing(self) -> dict[str, Any]:
+        return self.tower.preprocessing()
+
+    def for_files(self, keep_size: bool) -> "Encoder":
+        """A copy that preprocesses every image; or, for the paper's protocol, only normalises a framed one."""
+        encoder = self.current()
+        encoder._always_preprocesses = keep_size
+        if not keep_size and (self.tower.reads_projector or encoder._feeder().stock.always_tiles):
+            raise ValueError(f"{type(self.model).__name__} has no one input size to bring images to; keep their size.")
+        return encoder
 
     def current(self, normalization: Normalization | None = None) -> "Encoder":
         """A copy that follows the model as it is now. `normalization` outranks the model's configuration."""
         encoder = copy.copy(self)
         encoder._normalization = self._normalization or normalization
-        encoder._resized_by_wrapper = {}
         if not isinstance(self.tower, CustomTower):
-            tower, encoder._wrapper = locate(self.model)
-            if tower.module is not self.tower.module or tower.default_layer != self.tower.default_layer:
-                encoder.tower = tower
+            tower, wrapper = locate(self.model)
+            same = tower.module is self.tower.module and tower.default_layer == self.tower.default_layer
+            encoder._use(self.tower if same else tower, wrapper)
         return encoder
 
+    def check_attackable(self, x: Tensor) -> None:
+        """Refuse what would run, but be attacked only in part."""
+        check_gradients_pass([part for block in self.tower.blocks for part in block.modules()], self.device)
+        self._feeder().check_wrapper((x.shape[-2], x.shape[-1]))
+
     @contextmanager
-    def tuned(self, precision: str = "auto") -> Iterator["Encoder"]:
+    def tuned(self, precision: str = "auto", rounded: bool = True) -> Iterator["Encoder"]:
         """This encoder on the fast path, with gradients to images only, whatever mode the caller is in."""
+        tower, modules = self.tower, self.tower.vision_modules()
+        check_placement(modules)
         encoder = copy.copy(self)
         encoder._dtype = compute_dtype(precision, self.device)
+        encoder._tuned_feeder = self._new_feeder(rounded=rounded)
         with (
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast(self.device.type, enabled=False),
-            frozen_weights(self.tower, encoder._dtype),
-            plain_execution(self.tower, self._wrapper),
+            stand_in_weights(self.model, weight_casts(modules, tower.blocks, encoder._dtype)),
+            plain_execution(tower.module, tower.stem, self._wrapper and self._wrapper.module),
         ):
             yield encoder
 
-    @contextmanager
-    def _pass(self, x: Tensor) -> Iterator[tuple[Forward, Tensor]]:
-        check_batch(x)
-        pixels = x.to(self.device, torch.promote_types(x.dtype, torch.float32))
-        size = (x.shape[2], x.shape[3])
-        with ExitStack() as stack:
-            if self._dtype is None:
-                stack.enter_context(plain_execution(self.tower, self._wrapper))
-            if size != self.tower.size and not self._wrapper_resizes(size):
-                pixels = self.framing(size).apply(pixels)
-            pixels = self.normalization.apply(pixels)
-            if self._dtype is not None:
-                stack.enter_context(tuned_pass(self.tower, self._dtype, len(x)))
-            yield partial(self.tower.run if self._wrapper is None else self._wrapper, pixels), pixels
+    def _feeder(self) -> Feeder:
+        return self._tuned_feeder or self._new_feeder()
 
-    def _one_per_patch(self, values: Tensor, x: Tensor) -> Tensor:
-        rows, columns = self.grid(x)
-        if values.shape[:2] != (len(x), rows * columns):
+    def _new_feeder(self, rounded: bool = True, whole_only: bool = False) -> Feeder:
+        whole_only = whole_only and not self.tower.reads_projector
+        return Feeder(self.tower, self._wrapper, self.normalization, self._always_preprocesses, rounded, whole_only)
+
+    def _reader(self, read: Read) -> Reader:
+        return Reader(self._feeder(), read, self._dtype, self.views_at_once)
+
+    def _read_layers(self, forward: Forward, views: Views) -> Tensor:
+        layers = self.tower.layers(forward, views, self.feature_layer)
+        if views.grid and (len(layers), layers.shape[2]) != (len(views), views.grid[0] * views.grid[1]):
             raise RuntimeError(
-                f"Expected {rows} x {columns} patches for each of {len(x)} images, but the model gave the shape "
-                f"{tuple(values.shape)}. Turn off anything that drops, merges or adds tokens or images."
+                f"Expected {views.grid[0]} x {views.grid[1]} patches for each of {len(views)} images, but the model "
+                f"gave the shape {tuple(layers[:, 0].shape)}. Turn off anything that drops, merges or adds tokens or images."
             )
-        return values
+        return layers
 
-    def _probe_wrapper(self, pixels: Tensor) -> Tensor:
-        """What the ViT receives when the wrapper is given `pixels`. No block runs."""
-        assert self._wrapper is not None
-        devices = [self.device] if self.device.type == "cuda" else []
-        with torch.no_grad(), module_modes(self._wrapper), torch.random.fork_rng(devices):
-            return input_of(self.tower.stem, partial(self._wrapper, pixels))
-
-    def _wrapper_resizes(self, size: Size) -> bool:
-        if self._wrapper is None:
-            return False
-        if self._dtype is None or size not in self._resized_by_wrapper:  # on the tuned path, ask only once
-            seen = self._probe_wrapper(torch.zeros(1, 3, *size, device=self.device))
-            self._resized_by_wrapper[size] = seen.shape[2:] == self.tower.size
-        return self._resized_by_wrapper[size]
-
-    def _effective_normalization(self) -> tuple[tuple[float, ...] | None, tuple[float, ...] | None]:
-        """Ours and the wrapper's together, measured on two grey images."""
-        if self._wrapper is None or self.tower.size is None:
-            return self.normalization.mean, self.normalization.std
-        greys = torch.tensor([0.25, 0.75], device=self.device).view(2, 1, 1, 1).repeat(1, 3, *self.tower.size)
-        with plain_execution(self.tower, self._wrapper), torch.autocast(self.device.type, enabled=False):
-            try:
-                seen = self._probe_wrapper(self.normalization.apply(greys)).float()
-            except TypeError as error:
-                raise TypeError(
-                    f"{type(self._wrapper).__name__} cannot be called on images alone ({error}). "
-                    "Pass the vision transformer inside it."
-                ) from error
-        dark, light = seen.flatten(2).median(2).values[[0, -1]]
-        std = 0.5 / (light - dark)
-        if not std.isfinite().all() or seen.flatten(2).std(2).max() > 1e-3:
-            return None, None  # not a fixed affine map: the wrapper adds noise, pads or standardises
-        mean = 0.25 - dark * std
-        return tuple(round(v, 5) for v in mean.tolist()), tuple(round(v, 5) for v in std.tolist())
+    def _feature_weights(self) -> list[Tensor]:
+        check_placement(self.tower.vision_modules())
+        return self.tower.feature_weights()

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+SIGNS_PREFIX = "s-"  # version 1 files hold the `fingerprint` of the exact values
+
 
 @dataclass(frozen=True)
 class EncoderIdentity:
@@ -42,6 +44,13 @@ class EncoderIdentity:
         if self.weights and other.weights and self.weights != other.weights:
             found.append(f"weights (fingerprint {self.weights[:12]} against {other.weights[:12]})")
         return found
+
+
+def weights_fingerprint(weights: Iterable[Tensor]) -> str:
+    """Of the weights' signs: all that stays the same in every dtype, and any training flips thousands."""
+    signs = (weight.detach().signbit() if weight.is_floating_point() else weight for weight in weights)
+    digests = (hashlib.sha256(each.cpu().contiguous().numpy().data).digest() for each in signs)
+    return SIGNS_PREFIX + hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
 def fingerprint(weights: Iterable[Tensor]) -> str:

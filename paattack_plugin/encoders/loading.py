@@ -1,27 +1,46 @@
 """Pretrained models by name: timm:NAME, hf:ID_OR_FOLDER, open_clip:ARCH/TAG, open_clip:hf-hub:ID."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
+from ..choices import parse_model_name
 from ..optional import require
+from ..preprocessing.processors import configured, image_processor_of
+from .families.transformers_tower import TransformersTower
+from .locate import locate
 
 
-def parse_model_name(name: str) -> tuple[str, str]:
-    source, _, rest = name.partition(":")
-    if source not in _LOADERS or not rest:
-        raise ValueError(
-            f"Cannot tell where the model {name!r} comes from. Write timm:NAME, hf:ID_OR_FOLDER, "
-            "open_clip:ARCH/TAG or open_clip:hf-hub:ID."
-        )
-    return source, rest
+def load_model(name: str, device: torch.device | str = "cpu", vision_only: bool = False) -> nn.Module:
+    """The model in eval mode. A name with no pretrained weights is an error, and no remote code runs.
 
-
-def load_model(name: str, device: torch.device | str = "cpu") -> nn.Module:
-    """The model in eval mode. A name with no pretrained weights is an error, and no remote code runs."""
+    With `vision_only`, all that an encoder attack does not run stays on the CPU.
+    """
     source, rest = parse_model_name(name)
-    return _LOADERS[source](rest, torch.device(device)).to(device).eval()
+    model = _LOADERS[source](rest, torch.device(device)).eval()
+    if not vision_only:
+        return model.to(device)
+    for module in locate(model)[0].vision_modules():
+        module._apply(lambda tensor: tensor.to(device), recurse=False)
+    return model
+
+
+def load_processor(model: Any, overrides: Mapping[str, Any] | None = None) -> Any:
+    """The processor saved with a transformers model, fitted to its tower, with `overrides` for its images."""
+    if not (name := getattr(model, "name_or_path", "")):
+        raise ValueError(f"{type(model).__name__} was not loaded with a transformers processor, so none can be set.")
+    transformers = require("transformers", "vlm")
+    kind = transformers.AutoProcessor if hasattr(model, "generate") else transformers.AutoImageProcessor
+    processor = kind.from_pretrained(name, trust_remote_code=False)
+    try:
+        tower = locate(model)[0]
+    except TypeError:  # a victim's encoder need not be one that can be attacked
+        tower = None
+    fitting = tower.fitting_settings(image_processor_of(processor)) if isinstance(tower, TransformersTower) else {}
+    return configured(processor, {**fitting, **(overrides or {})})
 
 
 def _load_timm(name: str, device: torch.device) -> nn.Module:
@@ -29,7 +48,18 @@ def _load_timm(name: str, device: torch.device) -> nn.Module:
 
     if ":" not in name and timm.is_model(name) and not timm.get_pretrained_cfg(name).has_weights:  # type: ignore[union-attr]
         raise ValueError(f"timm has no pretrained weights for {name}; see timm.list_pretrained().")
-    return timm.create_model(name, pretrained=True)
+    return timm.create_model(with_trained_activation(name), pretrained=True)
+
+
+def with_trained_activation(name: str) -> str:
+    """timm builds OpenAI's and some other CLIP weights with GELU, though they were trained with QuickGELU."""
+    import timm
+
+    if ":" in name or not timm.is_model(name):
+        return name
+    tag = timm.get_pretrained_cfg(name).tag  # type: ignore[union-attr]
+    twin = f"{name.partition('.')[0].replace('_clip_', '_clip_quickgelu_')}.{tag}"
+    return twin if "_clip_" in name and timm.is_model_pretrained(twin) else name
 
 
 def _load_transformers(name: str, device: torch.device) -> nn.Module:

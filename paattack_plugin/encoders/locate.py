@@ -28,7 +28,7 @@ def locate(model: nn.Module) -> tuple[Tower, nn.Module | None]:
     if towers[0].owner is model:
         return towers[0], None
     if towers[0].size is None:
-        raise TypeError(f"{name} wraps a {towers[0].kind} tower, which takes patches; pass that model itself.")
+        raise TypeError(f"{name} wraps a {towers[0].kind}, which takes no plain images; pass that model itself.")
     return towers[0], model
 
 

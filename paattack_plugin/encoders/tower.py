@@ -1,28 +1,36 @@
 """What a model family has to say about its vision transformer."""
 
+import json
+from dataclasses import asdict
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from ..checks import check_count
 from ..execution.attention import class_attention
-from ..execution.taps import Forward, input_of, output_of
+from ..execution.taps import Forward, input_of, outputs_of
 from ..preprocessing.framing import Framing, Size
+from ..preprocessing.pipeline import FramingPipeline, Inputs, Pipeline
+from ..preprocessing.views import Views
 from ..preprocessing.normalization import Normalization
 
 
 class Tower(ABC):
     """One ViT inside a user's model. Properties read the live modules, so edits to the model count.
 
-    `pixels` are always framed and normalised. `forward` runs the user's model on them.
+    `forward` runs the user's model on `views`.
     """
 
     kind: str  # stored in prototype files, so it never changes
     has_class_token = True
     default_layer: int | None = None  # None: the tower's own output
+    reads_projector = False  # its tokens are those after the projector
+    is_openai_style_clip = False  # the authors' code reads such a tower before its final norm
+    processor: Any = None  # transformers' image processor or whole processor
 
     def __init__(self, module: Any, owner: Any = None) -> None:
         self.module = module
@@ -53,12 +61,36 @@ class Tower(ABC):
         """From the model's own configuration; never a guess."""
 
     @abstractmethod
-    def framing(self, size: Size) -> Framing:
-        """How the model's own preprocessing treats an image of this size."""
+    def pipeline(self, normalization: Normalization, rounded: bool) -> Pipeline:
+        """The model's own preprocessing. `rounded`: the photos will reach it as 8-bit images."""
 
     @abstractmethod
-    def embed(self, pixels: Tensor) -> Tensor:
-        """The class or pooled embedding, (B, d)."""
+    def preprocessing(self) -> dict[str, Any]:
+        """The settings of `pipeline`, as JSON values."""
+
+    @abstractmethod
+    def embed(self, views: Views) -> Tensor:
+        """Each view's class or pooled embedding."""
+
+    def use_processor(self, processor: Any) -> None:
+        raise ValueError(f'A {self.kind} has no transformers processor; its own preprocessing is processor="stock".')
+
+    def takes(self, size: Size) -> bool:
+        """Whether users feed the model a tensor of this size as it is."""
+        return size == self.size
+
+    def views(self, prepare: Callable[[Any], Inputs], photos: Any) -> Views:
+        """`prepare` takes any slice of `photos`."""
+        pixels = prepare(photos)["pixel_values"]
+        size = (pixels.shape[-2], pixels.shape[-1])
+        return Views(pixels.reshape(-1, 3, *size), self.grid(size))
+
+    def frame(self, pipeline: Pipeline, image: Image.Image) -> Image.Image:
+        return pipeline.frame(image)
+
+    def vision_modules(self) -> list[nn.Module]:
+        """All that an attack runs."""
+        return list(self.module.modules())
 
     def embed_text(self, words: Sequence[str], tokenizer: Any = None) -> Tensor:
         raise ValueError(
@@ -66,8 +98,8 @@ class Tower(ABC):
             "or give text_embeddings."
         )
 
-    def run(self, pixels: Tensor) -> Any:
-        return self.module(pixels)
+    def run(self, views: Views) -> Any:
+        return self.module(views.pixels)
 
     @property
     def classifies(self) -> bool:
@@ -100,18 +132,24 @@ class Tower(ABC):
         parts = [self.stem, *self.blocks, *([self.final_norm] if self.final_norm else [])]
         return [*self.module.parameters(recurse=False), *(p for part in parts for p in part.parameters())]
 
-    def tokens(self, forward: Forward, pixels: Tensor, layer: int | None) -> Tensor:
-        if layer is None:
-            hidden = output_of(self.final_norm or self.blocks[-1], forward)
-        elif layer == 0:
-            hidden = input_of(self.blocks[0], forward)
-        else:
-            hidden = output_of(self.blocks[layer - 1], forward)
-        if hidden.ndim == 2:  # the images of a batch, packed into one sequence
-            hidden = hidden.unflatten(0, (len(pixels), -1))
-        return hidden[:, self.prefix_tokens :]
+    @property
+    def inner_blocks(self) -> Sequence[int]:
+        """Blocks whose outputs the language model reads too."""
+        return ()
 
-    def attention(self, forward: Forward, pixels: Tensor, layer: int | None) -> Tensor:
+    def layers(self, forward: Forward, views: Views, layer: int | None) -> Tensor:
+        """(views, layers, N, d): the tokens at `layer`, then those of the inner blocks before it."""
+        if layer == 0:
+            hidden = [input_of(self.blocks[0], forward)]
+        else:
+            last = (self.final_norm or self.blocks[-1]) if layer is None else self.blocks[layer - 1]
+            inner = [self.blocks[index] for index in self.inner_blocks if index + 1 < (layer or len(self.blocks))]
+            hidden = outputs_of([*inner, last], forward)[::-1]
+        if hidden[0].ndim == 2:  # the images of a batch, packed into one sequence
+            hidden = [each.unflatten(0, (len(views), -1)) for each in hidden]
+        return (torch.stack(hidden, 1) if len(hidden) > 1 else hidden[0][:, None])[:, :, self.prefix_tokens :]
+
+    def attention(self, forward: Forward, views: Views, layer: int | None) -> Tensor:
         return class_attention(self.attention_block(layer), forward)[:, self.prefix_tokens :]
 
     def attention_block(self, layer: int | None) -> nn.Module:
@@ -129,6 +167,19 @@ class Tower(ABC):
     @property
     def _patch_projection(self) -> nn.Conv2d | nn.Conv3d:
         return [part for part in self.stem.modules() if isinstance(part, nn.Conv2d | nn.Conv3d)][-1]
+
+
+class FramingTower(Tower):
+    """A tower whose preprocessing is one resize and one crop."""
+
+    @abstractmethod
+    def framing(self, size: Size) -> Framing: ...
+
+    def pipeline(self, normalization: Normalization, rounded: bool) -> Pipeline:
+        return FramingPipeline(self.framing, normalization)
+
+    def preprocessing(self) -> dict[str, Any]:
+        return {"480 x 640": json.loads(json.dumps(asdict(self.framing((480, 640)))))}
 
 
 def is_a(module: object, library: str, *class_names: str) -> bool:

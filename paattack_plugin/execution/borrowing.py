@@ -1,13 +1,16 @@
 """Temporary changes to a user's model. Each is undone on the way out, also after Ctrl-C."""
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+# For some modules, the dtype of a weight by its name.
+Casts = Mapping[nn.Module, Callable[[str], torch.dtype]]
 
 
 @contextmanager
@@ -20,21 +23,80 @@ def module_modes(model: nn.Module, training: Callable[[nn.Module], bool] = lambd
 
 
 @contextmanager
-def frozen_weights(tower: Any, dtype: torch.dtype) -> Iterator[None]:
-    """Stand detached weights in for the tower's: `dtype` for the blocks' matrix products, fp32 elsewhere.
-
-    They are cast once a call instead of once a step, and autograd keeps nothing for their gradients.
-    """
-    in_blocks = {module for block in tower.blocks for module in block.modules()}
-    with ExitStack() as stack:
-        for module in tower.module.modules():
-            for store in (module._parameters, module._buffers):
-                for name, tensor in list(store.items()):
-                    if type(tensor) in (nn.Parameter, Tensor):  # not None, nor a quantised subclass
-                        multiplies = isinstance(module, nn.Linear) or name.startswith("in_proj")
-                        target = dtype if multiplies and module in in_blocks else torch.float32
-                        _replace(stack, store, name, _detached(tensor, target))
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """The model in eval mode, with no gradients for its weights. Nothing that it does to itself lasts."""
+    with stand_in_weights(model, {}), module_modes(model):
         yield
+
+
+@contextmanager
+def stand_in_weights(model: nn.Module, casts: Casts) -> Iterator[None]:
+    """Run on copies, since a forward pass may write to its weights: peft merges a LoRA in place.
+
+    A weight is copied when it is first read, so once a call, and never if its module does not run.
+    """
+    too_large = _language_modules(model) - casts.keys()
+    copies: dict[tuple[int, torch.dtype | None], Tensor] = {}  # tied weights stay tied
+
+    def stand_in(module: nn.Module, name: str, tensor: Tensor) -> Tensor:
+        dtype = casts[module](name) if module in casts and tensor.is_floating_point() else tensor.dtype
+        if (key := (id(tensor), dtype)) not in copies:
+            is_weight = isinstance(tensor, nn.Parameter)
+            shared = is_weight and module in too_large and not tensor.is_inference()
+            with torch.inference_mode(False):
+                made = tensor.detach().to(dtype, copy=not shared)
+                copies[key] = nn.Parameter(made, requires_grad=False) if is_weight else made
+        return copies[key]
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            state = vars(module)
+            # Hooks and attributes are put back too: transformers and peft add some as they run.
+            containers = [state, *(value for value in state.values() if isinstance(value, dict))]
+            stack.callback(_restore, [(container, dict(container)) for container in containers])
+            for store in ("_parameters", "_buffers"):
+                if isinstance(state.get(store), dict) and state[store]:
+                    state[store] = _LazyStore(state[store], partial(stand_in, module))
+        yield
+
+
+def _language_modules(model: nn.Module) -> set[nn.Module]:
+    """A language model may fill the device, so it is not copied, but for the one layer that adapters write to."""
+    modules = {part for module in model.modules() if hasattr(type(module), "generate") for part in module.modules()}
+    return modules - {part for module in modules if isinstance(module, nn.MultiheadAttention) for part in module.modules()}
+
+
+class _LazyStore(dict):
+    """A module's parameters or buffers, each replaced as it is first read."""
+
+    def __init__(self, store: dict[str, Any], stand_in: Callable[[str, Tensor], Tensor]) -> None:
+        super().__init__(dict.items(store))
+        self._store = store
+        self._stand_in = stand_in
+        # Not None, nor a quantised subclass.
+        self._unread = {name for name, tensor in dict.items(store) if type(tensor) in (nn.Parameter, Tensor)}
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._unread:
+            self[name] = self._stand_in(name, self._store[name])
+        return super().__getitem__(name)
+
+    def __setitem__(self, name: str, tensor: Any) -> None:
+        self._unread.discard(name)
+        super().__setitem__(name, tensor)
+
+    def items(self) -> Any:
+        return ((name, self[name]) for name in list(self))
+
+    def values(self) -> Any:
+        return (self[name] for name in list(self))
+
+
+def _restore(saved: list[tuple[dict, dict]]) -> None:
+    for container, content in saved:
+        for added in container.keys() - content.keys():
+            del container[added]
+        container.update(content)
 
 
 @contextmanager
@@ -45,18 +107,18 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 
 @contextmanager
-def plain_execution(tower: Any, wrapper: nn.Module | None) -> Iterator[None]:
+def plain_execution(vision: nn.Module, stem: nn.Module, wrapper: nn.Module | None) -> Iterator[None]:
     """Run in this thread, uncompiled and once, which is the only way that hooks see the true pass."""
     with ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for module in tower.module.modules():
+        for module in vision.modules():
             for flag in ("grad_checkpointing", "gradient_checkpointing"):
                 if vars(module).get(flag):
                     _replace(stack, vars(module), flag, False)
         for module in wrapper.modules() if wrapper is not None else ():
             if isinstance(module, PARALLEL_WRAPPERS):
                 stack.enter_context(replaced_forward(module, module.module))
-        stack.enter_context(tower.stem.register_forward_pre_hook(_match_weights, with_kwargs=True))
+        stack.enter_context(stem.register_forward_pre_hook(_match_weights, with_kwargs=True))
         yield
 
 
@@ -67,11 +129,6 @@ def _match_weights(stem: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tupl
         return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
     return tuple(map(cast, args)), {name: cast(value) for name, value in kwargs.items()}
-
-
-def _detached(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    dtype = dtype if tensor.is_floating_point() else tensor.dtype
-    return tensor.detach().to(dtype, copy=tensor.is_inference())
 
 
 def _replace(stack: ExitStack, store: MutableMapping[str, Any], key: str, value: Any) -> None:

@@ -1,22 +1,21 @@
 """The tuned forward pass: the user's own modules, in the precision and kernels that suit the device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..checks import check_choice
+from ..choices import PRECISIONS
+from .borrowing import Casts
 from .cpu_kernels import CpuKernels
 from .taps import first_tensor
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-PRECISIONS = ("auto", *DTYPES)
 # Leaves fp16 four orders of magnitude to grow in, and more than four to shrink in.
 _FP16_GRADIENT_PEAK = 4.0
 _TOKENS_PER_BATCH = {"cpu": 1600, "cuda": 16384}
-_PIXELS_PER_BATCH = 2**24  # full-size photos outweigh the encoder's activations
 
 
 def resolved_precision(precision: str, device: torch.device) -> str:
@@ -40,39 +39,61 @@ def _cpu_has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def default_batch_size(tokens_per_image: int, pixels_per_image: int, device: torch.device) -> int:
+def tokens_per_batch(device: torch.device) -> int:
     """Enough rows to keep the matrix products busy; on a CPU, few enough to stay in the cache."""
-    tokens = _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cpu"])
-    return max(1, min(tokens // tokens_per_image, _PIXELS_PER_BATCH // pixels_per_image))
+    return _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cpu"])
+
+
+def weight_casts(modules: Iterable[nn.Module], blocks: Sequence[nn.Module], dtype: torch.dtype) -> Casts:
+    """`dtype` for the blocks' matrix products, and fp32 elsewhere."""
+    in_blocks = {module for block in blocks for module in block.modules()}
+
+    def projections_only(name: str) -> torch.dtype:
+        return dtype if name.startswith("in_proj") else torch.float32
+
+    return {
+        module: (lambda _: dtype) if isinstance(module, nn.Linear) and module in in_blocks
+        else projections_only if module in in_blocks
+        else (lambda _: torch.float32)
+        for module in modules
+    }
 
 
 @contextmanager
-def tuned_pass(tower: Any, dtype: torch.dtype, batch_size: int) -> Iterator[None]:
-    """One forward pass. All before the first block, and the residual stream, stays in fp32."""
-    device = tower.device
-    latest: list[Tensor] = []
+def tuned_pass(blocks: Sequence[nn.Module], pixels: Tensor, dtype: torch.dtype) -> Iterator[list[Tensor]]:
+    """One forward pass over `pixels`. All before the first block, and the residual stream, stays in fp32.
+
+    The list holds the tensor through which all of the gradient enters the blocks: by default the last output.
+    """
+    entry: list[Tensor] = []
     with ExitStack() as stack:
 
         def start_autocast(*_: object) -> None:
-            stack.enter_context(torch.autocast(device.type, dtype))
+            stack.enter_context(torch.autocast(pixels.device.type, dtype))
 
         def remember(_block: object, _args: object, output: object) -> None:
-            latest[:] = [first_tensor(output)]
+            entry[:] = [first_tensor(output)]
 
-        if device.type == "cpu":
+        if pixels.is_cpu:
             stack.enter_context(CpuKernels())
         if dtype != torch.float32:
-            stack.enter_context(tower.blocks[0].register_forward_pre_hook(start_autocast))
+            stack.enter_context(blocks[0].register_forward_pre_hook(start_autocast))
         if dtype == torch.float16:
-            for block in tower.blocks:
+            for block in blocks:
                 stack.enter_context(block.register_forward_hook(remember))
-        yield
-    if latest and latest[0].requires_grad:
-        latest[0].register_hook(lambda gradient: _lift_for_fp16(gradient, batch_size))
+        yield entry
+    if dtype == torch.float16 and entry and entry[0].requires_grad and pixels.requires_grad:
+        _lift_for_fp16(entry[0], pixels)
 
 
-def _lift_for_fp16(gradient: Tensor, batch_size: int) -> Tensor:
-    """Scale each image's gradient out of fp16's underflow. No step rule depends on that scale."""
-    rows = gradient.reshape(batch_size, -1).float()
-    peak = rows.abs().amax(1, keepdim=True).clamp_min(torch.finfo(torch.float32).tiny)
-    return (rows / peak * _FP16_GRADIENT_PEAK).view(gradient.shape).to(gradient.dtype)
+def _lift_for_fp16(entry: Tensor, pixels: Tensor) -> None:
+    """Scale each view's gradient out of fp16's underflow, and back again once it has passed the blocks."""
+    scales = []
+
+    def lift(gradient: Tensor) -> Tensor:
+        rows = gradient.reshape(len(pixels), -1).float()
+        scales.append(rows.abs().amax(1, keepdim=True).clamp_min(1e-30) / _FP16_GRADIENT_PEAK)
+        return (rows / scales[-1]).view(gradient.shape).to(gradient.dtype)
+
+    entry.register_hook(lift)
+    pixels.register_hook(lambda gradient: (gradient.flatten(1) * scales[-1]).view(gradient.shape))

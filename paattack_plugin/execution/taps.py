@@ -1,7 +1,7 @@
 """Reading a tensor out of a forward pass with a hook. The pass ends there, and the hook with it."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +23,29 @@ def output_of(module: nn.Module, forward: Forward) -> Tensor:
         return module.register_forward_hook(lambda _module, _args, output: take(output))
 
     return _tap(module, register, forward)
+
+
+def outputs_of(modules: Sequence[nn.Module], forward: Forward) -> list[Tensor]:
+    """Of modules that run in this order."""
+    earlier: list[Tensor] = []
+    with ExitStack() as stack:
+        for module in modules[:-1]:
+            stack.enter_context(module.register_forward_hook(lambda _m, _a, out: earlier.append(first_tensor(out))))
+        last = output_of(modules[-1], forward)
+    return [*earlier, last]
+
+
+def runs_twice(module: nn.Module, forward: Forward) -> bool:
+    calls: list[None] = []
+
+    def count(*_: object) -> None:
+        calls.append(None)
+        if len(calls) > 1:
+            raise _Reached
+
+    with module.register_forward_pre_hook(count), suppress(_Reached):
+        forward()
+    return len(calls) > 1
 
 
 def input_of(module: nn.Module, forward: Forward) -> Tensor:

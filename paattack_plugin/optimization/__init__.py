@@ -1,3 +1,5 @@
-from .loop import MomentumRule, Objective, ascend
+from .apgd import ApgdRule
+from .loop import Objective, ascend
+from .rules import MomentumRule, SignRule, StepRule
 
-__all__ = ["MomentumRule", "Objective", "ascend"]
+__all__ = ["ApgdRule", "MomentumRule", "Objective", "SignRule", "StepRule", "ascend"]

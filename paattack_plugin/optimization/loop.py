@@ -1,13 +1,13 @@
-"""The one loop: start, step rule, stages and projection. It knows nothing of what it maximises."""
+"""The one loop: start, stages and steps. It knows nothing of what it maximises, nor of how it steps."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from .rules import Walk
 
 
 class Objective(ABC):
@@ -25,85 +25,33 @@ class Objective(ABC):
 
 
 @dataclass(frozen=True)
-class MomentumRule:
-    """The presets' step rule; see docs/method.md. `progress` runs from 0 to 1 over all the stages."""
-
-    first_step: float = 1.9  # in levels of 1/255, times the square root of eps in levels
-    momentum: tuple[float, float] = (0.4, 0.8)  # at the start and at the end
-    decay: float = 0.6  # the power of the cosine on which the step falls to zero
-    power: float = 0.7  # 0 is a sign step, 1 a step in proportion to the gradient
-    overshoot: float = 0.25  # how far past its bounds, in units of eps, a pixel's hidden position may go
-    region: int | None = 16  # the squares, in pixels, within which the gradient is normalised
-
-    def first_step_size(self, eps: float) -> float:
-        return self.first_step * math.sqrt(eps / 255)
-
-    def move(self, gradient: Tensor, velocity: Tensor, progress: float) -> Tensor:
-        """In units of the first step. Updates `velocity` in place."""
-        momentum = self.momentum[0] + progress * (self.momentum[1] - self.momentum[0])
-        velocity.lerp_(gradient / _mean_size(gradient, self.region), 1 - momentum)
-        share = ((1 + math.cos(math.pi * progress)) / 2) ** self.decay
-        return share * velocity.sign() * (velocity.abs() / _mean_size(velocity, None)) ** self.power
-
-
-def _mean_size(values: Tensor, region: int | None) -> Tensor:
-    """The mean absolute value around each pixel, or over each image."""
-    if region is None:
-        size = values.abs().mean((1, 2, 3), keepdim=True)
-    else:
-        size = F.avg_pool2d(values.abs().mean(1, keepdim=True), region, ceil_mode=True)
-        size = size.repeat_interleave(region, 2).repeat_interleave(region, 3)
-        size = size[:, :, : values.shape[2], : values.shape[3]]
-    return size.clamp_min(torch.finfo(size.dtype).tiny)
-
-
-@dataclass(frozen=True)
 class Ascent:
     images: Tensor
     stage_weights: Tensor | None  # (B, stages, N)
     objective: Tensor  # (B, steps), before each step
 
 
-def ascend(
-    objective: Objective,
-    start: Tensor,
-    lower: Tensor,
-    upper: Tensor,
-    *,
-    eps: float,
-    alpha: float | None,
-    steps: Sequence[int],
-    rule: MomentumRule | None,
-    on_step: Callable[[], object],
-) -> Ascent:
-    """Algorithm 1, lines 4 to 15. The bounds are fixed beforehand, so no stage can move them."""
-    images = position = start.clamp(lower, upper)
-    velocity = torch.zeros_like(images)
-    finite = torch.ones((), dtype=torch.bool, device=images.device)
-    if alpha is None:
-        alpha = 1 / 255 if rule is None else rule.first_step_size(eps)
+def ascend(objective: Objective, walk: Walk, steps: Sequence[int], on_step: Callable[[], object]) -> Ascent:
+    """Algorithm 1, lines 4 to 15. The walk's bounds are fixed beforehand, so no stage can move them."""
+    finite = torch.ones((), dtype=torch.bool, device=walk.images.device)
     values: list[Tensor] = []
     weights = []
     for stage, count in enumerate(steps):
-        weights.append(objective.begin_stage(stage, images))
+        weights.append(objective.begin_stage(stage, walk.images))
         for _ in range(count):
-            value, gradient = _value_and_gradient(objective, images)
+            value, gradient = _value_and_gradient(objective, walk.images)
             finite &= gradient.sum().isfinite()
             if not values:  # later steps are checked together at the end, so that a GPU never waits
                 _require_finite(finite)
                 _require_signal(gradient)
-            if rule is None:
-                images = (images + alpha * gradient.sign()).clamp(lower, upper)
-            else:
-                slack = rule.overshoot * eps
-                position = position + alpha * rule.move(gradient, velocity, len(values) / sum(steps))
-                position = position.clamp(lower - slack, upper + slack)
-                images = position.clamp(lower, upper)
+            walk.step(len(values), value, gradient.contiguous())
+            del gradient  # before the next one is made
             values.append(value)
             on_step()
     _require_finite(finite)
     stage_weights = [weight for weight in weights if weight is not None]
-    return Ascent(images, torch.stack(stage_weights, 1) if stage_weights else None, torch.stack(values, 1))
+    stacked = torch.stack(stage_weights, 1) if stage_weights else None
+    return Ascent(walk.result(objective), stacked, torch.stack(values, 1))
 
 
 def _value_and_gradient(objective: Objective, images: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,16 +5,18 @@ from typing import Any
 
 from torch import Tensor
 
+from ...preprocessing.views import Views
 from ..tower import Tower
 from .transformers_tower import TransformersTower, has_model_type
 
 
 class ClipTower(TransformersTower):
     kind = "transformers CLIP"
+    is_openai_style_clip = True
     usual_crop_share = 1.0
 
-    def embed(self, pixels: Tensor) -> Tensor:
-        pooled = self.run(pixels)[1]
+    def embed(self, views: Views) -> Tensor:
+        pooled = self.run(views)[1]
         projection = getattr(self.owner, "visual_projection", None)
         return pooled if projection is None else projection(pooled.to(projection.weight.dtype))
 

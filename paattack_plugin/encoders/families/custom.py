@@ -7,15 +7,16 @@ from torch import Tensor, nn
 
 from ...execution.taps import Forward
 from ...preprocessing.framing import Framing, Size
-from ..tower import Tower
+from ...preprocessing.views import Views
+from ..tower import FramingTower
 
-Reader = Callable[[Any, Tensor], Tensor]
+ReadFunction = Callable[[Any, Tensor], Tensor]
 
 
 class _Call(nn.Module):
     """The user's function as one block, so that the tuned pass can hook it."""
 
-    def __init__(self, read: Reader) -> None:
+    def __init__(self, read: ReadFunction) -> None:
         super().__init__()
         self._read = read
 
@@ -23,12 +24,12 @@ class _Call(nn.Module):
         return self._read(model, pixels)
 
 
-class CustomTower(Tower):
+class CustomTower(FramingTower):
     normalization = None
     final_norm = None
     width = None
 
-    def __init__(self, model: nn.Module, tokens: Reader, attention: Reader | None, size: Size, grid: Size) -> None:
+    def __init__(self, model: nn.Module, tokens: ReadFunction, attention: ReadFunction | None, size: Size, grid: Size) -> None:
         super().__init__(model)
         self.kind = f"custom {type(model).__name__}"
         self.has_class_token = attention is not None
@@ -60,20 +61,20 @@ class CustomTower(Tower):
         return self._grid
 
     def framing(self, size: Size) -> Framing:
-        return Framing((self._size,), self._size)
+        return Framing(self._size, self._size)
 
-    def run(self, pixels: Tensor) -> Tensor:
-        return self._block(self.module, pixels)
+    def run(self, views: Views) -> Tensor:
+        return self._block(self.module, views.pixels)
 
-    def tokens(self, forward: Forward, pixels: Tensor, layer: int | None) -> Tensor:
-        return self.run(pixels)
+    def layers(self, forward: Forward, views: Views, layer: int | None) -> Tensor:
+        return self.run(views)[:, None]
 
-    def attention(self, forward: Forward, pixels: Tensor, layer: int | None) -> Tensor:
+    def attention(self, forward: Forward, views: Views, layer: int | None) -> Tensor:
         if layer is not None:
             raise ValueError("A custom encoder's attention function chooses its own layer; leave the layer unset.")
         self.attention_block(layer)
         assert self._attention is not None
-        return self._attention(self.module, pixels)
+        return self._attention(self.module, views.pixels)
 
-    def embed(self, pixels: Tensor) -> Tensor:
-        return self.run(pixels).mean(1)
+    def embed(self, views: Views) -> Tensor:
+        return self.run(views).mean(1)

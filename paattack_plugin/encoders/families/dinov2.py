@@ -4,12 +4,14 @@ from typing import Any
 
 from ...preprocessing.framing import Size
 from ..tower import Tower
-from .transformers_tower import TransformersTower, has_model_type, processor_size
+from ...preprocessing.processors import image_processor_of, processor_size
+from .transformers_tower import TransformersTower, has_model_type
 
 
 class Dinov2Tower(TransformersTower):
     kind = "transformers DINOv2"
     final_norm_name = "layernorm"
+    takes_any_size = True
     usual_crop_share = 224 / 256
 
     @property
@@ -19,7 +21,7 @@ class Dinov2Tower(TransformersTower):
     @property
     def size(self) -> Size | None:
         # It takes any size. The published models store positions for 518 px, but their processor gives 224.
-        return (self.processor and processor_size(self.processor)) or super().size
+        return (self.processor and processor_size(image_processor_of(self.processor))) or super().size
 
 
 def recognise(module: Any) -> Tower | None:

@@ -1,4 +1,4 @@
-"""InternVL in transformers' own layout (the `-hf` checkpoints), with tiling off."""
+"""InternVL in transformers' own layout (the `-hf` checkpoints)."""
 
 from typing import Any
 

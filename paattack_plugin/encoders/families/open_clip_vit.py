@@ -1,4 +1,4 @@
-"""open_clip models and their `.visual`, with open_clip's own ViT or a timm trunk."""
+"""open_clip models, their `.visual` and OpenFlamingo, with open_clip's own ViT or a timm trunk."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,18 +8,19 @@ from torch import Tensor, nn
 from ...execution.taps import first_tensor
 from ...preprocessing.framing import Framing, Size, torchvision_framing
 from ...preprocessing.normalization import Normalization
-from ..tower import Tower, as_size, is_a
+from ...preprocessing.views import Views
+from ..tower import FramingTower, Tower, as_size, is_a
 from . import timm_vit
 
 _CLIP_VOCABULARY = 49408
 
 
-class _OpenClipModel(Tower):
+class _OpenClipModel(FramingTower):
     """Preprocessing and embeddings come from open_clip, also where the ViT is timm's."""
 
     @property
     def _visual(self) -> Any:
-        return getattr(self.owner, "visual", self.owner)
+        return _visual_of(self.owner)
 
     @property
     def normalization(self) -> Normalization | None:
@@ -33,8 +34,11 @@ class _OpenClipModel(Tower):
         fill = (config.get("fill_color", 0),) * 3
         return torchvision_framing(size, self.size, self.size, mode, interpolation, fill)
 
-    def embed(self, pixels: Tensor) -> Tensor:
-        return first_tensor(self._visual(pixels))
+    def embed(self, views: Views) -> Tensor:
+        return first_tensor(self._visual(views.pixels))
+
+    def vision_modules(self) -> list[nn.Module]:
+        return list(self._visual.modules())
 
     def embed_text(self, words: Sequence[str], tokenizer: Any = None) -> Tensor:
         if not hasattr(self.owner, "encode_text"):
@@ -45,11 +49,12 @@ class _OpenClipModel(Tower):
             import open_clip
 
             tokenizer = open_clip.SimpleTokenizer(context_length=self.owner.context_length)
-        return self.owner.encode_text(tokenizer(list(words)).to(self.device))
+        return self.owner.encode_text(tokenizer(list(words)).to(next(self.owner.parameters()).device))
 
 
 class OpenClipTower(_OpenClipModel):
     kind = "open_clip ViT"
+    is_openai_style_clip = True
 
     @property
     def stem(self) -> nn.Module:
@@ -61,7 +66,7 @@ class OpenClipTower(_OpenClipModel):
 
     @property
     def final_norm(self) -> nn.Module | None:
-        pools_first = self.module.attn_pool is not None or self.module.final_ln_after_pool
+        pools_first = self.module.attn_pool is not None or getattr(self.module, "final_ln_after_pool", True)
         return None if pools_first else self.module.ln_post
 
     @property
@@ -70,15 +75,20 @@ class OpenClipTower(_OpenClipModel):
 
 
 class OpenClipTimmTower(_OpenClipModel, timm_vit.TimmTower):
-    def embed(self, pixels: Tensor) -> Tensor:
+    def embed(self, views: Views) -> Tensor:
         # The projection lies outside the trunk, so it keeps the user's dtype.
-        pooled = self.module(pixels)
+        pooled = self.module(views.pixels)
         return self._visual.head(pooled.to(next(self._visual.head.parameters(), pooled).dtype))
 
 
+def _visual_of(model: Any) -> Any:
+    if is_a(model, "open_flamingo", "Flamingo"):
+        return model.vision_encoder
+    return model.visual if is_a(model, "open_clip", "CLIP", "CustomTextCLIP", "CoCa") else model
+
+
 def recognise(module: Any) -> Tower | None:
-    whole = is_a(module, "open_clip", "CLIP", "CustomTextCLIP", "CoCa")
-    visual = module.visual if whole else module
+    visual = _visual_of(module)
     if is_a(visual, "open_clip", "VisionTransformer"):
         return OpenClipTower(visual, module)
     if is_a(visual, "open_clip", "TimmModel") and timm_vit.recognise(visual.trunk):

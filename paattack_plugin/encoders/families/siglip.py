@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...preprocessing.views import Views
 from ..tower import Tower
 from .transformers_tower import TransformersTower, has_model_type
 
@@ -14,8 +15,8 @@ class SiglipTower(TransformersTower):
     has_class_token = False
     final_norm_name = "post_layernorm"
 
-    def embed(self, pixels: Tensor) -> Tensor:
-        return self.run(pixels)[1] if self.module.use_head else super().embed(pixels)
+    def embed(self, views: Views) -> Tensor:
+        return self.run(views)[1] if self.module.use_head else super().embed(views)
 
     def embed_text(self, words: Sequence[str], tokenizer: Any = None) -> Tensor:
         return self._embed_with_text_tower(words, tokenizer, padding="max_length")  # as it was trained

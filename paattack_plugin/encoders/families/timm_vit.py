@@ -8,16 +8,18 @@ from torch import Tensor, nn
 
 from ...preprocessing.framing import Framing, Size, torchvision_framing
 from ...preprocessing.normalization import Normalization
-from ..tower import Tower, as_size, is_a
+from ...preprocessing.views import Views
+from ..tower import FramingTower, Tower, as_size, is_a
 
 _CROP_MODES = {"center": "shortest", "squash": "squash", "border": "longest"}
 
 
-class TimmTower(Tower):
+class TimmTower(FramingTower):
     def __init__(self, module: Any, owner: Any = None) -> None:
         super().__init__(module, owner)
         self.kind = "timm Eva" if is_a(module, "timm", "Eva") else "timm ViT"
         self.has_class_token = module.cls_token is not None
+        self.is_openai_style_clip = isinstance(getattr(module, "norm_pre", None), nn.LayerNorm)
 
     @property
     def stem(self) -> nn.Module:
@@ -39,6 +41,11 @@ class TimmTower(Tower):
     def size(self) -> Size:
         return as_size(self.module.patch_embed.img_size)
 
+    def takes(self, size: Size) -> bool:
+        stem = self.module.patch_embed
+        whole_patches = not any(length % patch for length, patch in zip(size, stem.patch_size, strict=True))
+        return size == self.size or (self.module.dynamic_img_size and (whole_patches or stem.dynamic_img_pad))
+
     def grid(self, size: Size) -> Size:
         return as_size(self.module.patch_embed.dynamic_feat_size(size))
 
@@ -59,8 +66,8 @@ class TimmTower(Tower):
             fill=tuple(round(255 * value) for value in config.get("mean", (0, 0, 0))),
         )
 
-    def embed(self, pixels: Tensor) -> Tensor:
-        return self.module.forward_head(self.module.forward_features(pixels), pre_logits=True)
+    def embed(self, views: Views) -> Tensor:
+        return self.module.forward_head(self.module.forward_features(views.pixels), pre_logits=True)
 
     @property
     def _config(self) -> dict[str, Any]:

@@ -1,19 +1,24 @@
 """What the transformers families share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from torch import Tensor, nn
 
-from ...preprocessing.framing import Framing, Size, scale_shortest_edge
-from ...preprocessing.normalization import UNNORMALIZED, Normalization
+from ...preprocessing import processors
+from ...preprocessing.framing import Size
+from ...preprocessing.normalization import Normalization
+from ...preprocessing.pipeline import Inputs, Pipeline
+from ...preprocessing.views import Views
 from ..tower import Tower, as_size, is_a
 
 
 class TransformersTower(Tower):
     final_norm_name: str | None = None
+    takes_any_size = False
     # The family's usual preprocessing, for a model with no processor: squash, or scale and crop.
     usual_crop_share: float | None = None
     usual_resample = Image.Resampling.BICUBIC
@@ -42,55 +47,52 @@ class TransformersTower(Tower):
         return as_size(getattr(embeddings, "patch_embeddings", embeddings).image_size)
 
     @cached_property
-    def processor(self) -> Any:
-        """The image processor saved with the model, if there is one."""
-        from transformers import AutoImageProcessor
+    def processor(self) -> Any:  # type: ignore[override]
+        """The image processor saved with the model, unless `use_processor` gave another."""
+        images = saved_image_processor(self.owner)
+        return images and processors.configured(images, self.fitting_settings(images))
 
-        if not (name := getattr(self.owner, "name_or_path", "")):
-            return None
-        try:
-            return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        except OSError:
-            return None
+    def use_processor(self, processor: Any) -> None:
+        processors.image_processor_of(processor)  # refuses anything else
+        self.processor = processor
+
+    def fitting_settings(self, images: Any) -> dict[str, Any]:
+        """What brings a saved processor up to date with a tower of another resolution."""
+        return {} if self.takes_any_size or self.size is None else processors.settings_for_size(images, self.size)
+
+    def usual_processor(self) -> Any:
+        from transformers import CLIPImageProcessor
+
+        assert self.size is not None
+        crop, share = {"height": self.size[0], "width": self.size[1]}, self.usual_crop_share
+        size = {"shortest_edge": round(min(self.size) / share)} if share else crop
+        return CLIPImageProcessor(size=size, crop_size=crop, resample=self.usual_resample)
 
     @property
     def normalization(self) -> Normalization | None:
-        if self.processor is None:
-            return None
-        if not self.processor.do_normalize:
-            return UNNORMALIZED
-        return Normalization.of(self.processor.image_mean, self.processor.image_std)
+        return self.processor and processors.normalization_of(processors.image_processor_of(self.processor))
 
-    @property
-    def resample(self) -> Image.Resampling:
-        return self.usual_resample if self.processor is None else Image.Resampling(self.processor.resample)
+    def pipeline(self, normalization: Normalization, rounded: bool) -> Pipeline:
+        stated = {"do_normalize": True, "image_mean": normalization.mean, "image_std": normalization.std}
+        settings = {} if normalization == self.normalization else stated
+        images = processors.image_processor_of(self.processor or self.usual_processor(), **settings)
+        return processors.ProcessorPipeline(images, rounded)
 
-    def framing(self, size: Size) -> Framing:
-        crop = self.size
-        assert crop is not None
-        if self.processor is None:
-            share = self.usual_crop_share
-            resized = scale_shortest_edge(size, round(min(crop) / share)) if share else crop
-            return Framing((resized,), crop, self.resample)
-        canvas = None
-        if getattr(self.processor, "do_pad", False) and hasattr(self.processor, "pad_to_square"):  # LLaVA's option
-            size = canvas = (max(size), max(size))
-        # A processor that is stale about the size still tells the share that is cropped.
-        scale = crop[0] / (processor_size(self.processor) or crop)[0]
-        if edge := self.processor.size.get("shortest_edge"):
-            resized = scale_shortest_edge(size, round(edge * scale))
-        elif getattr(self.processor, "do_center_crop", False):
-            resized = (
-                round(self.processor.size["height"] * scale),
-                round(self.processor.size["width"] * scale),
-            )
-        else:
-            resized = crop
-        fill = tuple(int(255 * value) for value in self.processor.image_mean) if canvas else (0, 0, 0)
-        return Framing((resized,), crop, self.resample, fill=fill, canvas=canvas)
+    def preprocessing(self) -> dict[str, Any]:
+        return processors.describe(self.processor or self.usual_processor())
 
-    def embed(self, pixels: Tensor) -> Tensor:
-        hidden = self.run(pixels)[0]
+    def views(self, prepare: Callable[[Any], Inputs], photos: Any) -> Views:
+        views = super().views(prepare, photos)
+        if (size := tuple(views.pixels.shape[2:])) != self.size and not self.takes_any_size:
+            raise ValueError(f"The processor gives images of {size} pixels, but the {self.kind} takes {self.size}.")
+        return views
+
+    def vision_modules(self) -> list[nn.Module]:
+        projection = getattr(self.owner, "visual_projection", None)
+        return [*self.module.modules(), *(projection.modules() if projection else ())]
+
+    def embed(self, views: Views) -> Tensor:
+        hidden = self.run(views)[0]
         return hidden[:, 0] if self.has_class_token else hidden.mean(1)
 
     def _embed_with_text_tower(self, words: Sequence[str], tokenizer: Any, padding: str) -> Tensor:
@@ -103,7 +105,7 @@ class TransformersTower(Tower):
 
             tokenizer = AutoTokenizer.from_pretrained(self.owner.name_or_path, trust_remote_code=False)
         features = self.owner.get_text_features(
-            **tokenizer(list(words), padding=padding, return_tensors="pt").to(self.device)
+            **tokenizer(list(words), padding=padding, return_tensors="pt").to(next(self.owner.text_model.parameters()).device)
         )
         return getattr(features, "pooler_output", features)
 
@@ -112,12 +114,22 @@ def has_model_type(module: Any, *model_types: str) -> bool:
     return is_a(module, "transformers", "PreTrainedModel") and module.config.model_type in model_types
 
 
-def processor_size(processor: Any) -> Size | None:
-    """The size of the images, or tiles, that an image processor puts out; None if that varies."""
-    if tile := getattr(processor, "max_image_size", None):
-        return as_size(tile["longest_edge"])
-    size = processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size
-    return (size["height"], size["width"]) if size.get("height") else None
+def saved_image_processor(model: Any) -> Any:
+    """As the model's whole processor would run it. None only where there is none to load."""
+    import transformers
+
+    name = getattr(model, "name_or_path", "")
+    files = (Path(name, file) for file in ("preprocessor_config.json", "processor_config.json"))
+    if not name or (Path(name).is_dir() and not any(map(Path.exists, files))):
+        return None
+    try:
+        images = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise ValueError(
+            f"The processor of {name} cannot be loaded ({error}). Load it yourself and pass processor=..."
+        ) from error
+    whole = transformers.PROCESSOR_MAPPING.get(type(model.config), None)
+    return processors.image_processor_of(images, **getattr(whole, "images_kwargs", {}))
 
 
 def _embeds_patches(module: nn.Module) -> bool:

@@ -1,0 +1,69 @@
+"""White-box APGD on the whole model: the ceiling against which encoder attacks are judged."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..encoders import Encoder
+from ..execution.borrowing import module_modes, stand_in_weights
+from ..execution.precision import compute_dtype, tuned_pass
+from ..execution.soundness import check_placement
+from ..optimization import ApgdRule, Objective
+from .base import EncoderAttack
+
+Loss = Callable[[Tensor, Any], Tensor]  # of one (1, 3, H, W) photo and its label
+
+
+class WhiteBoxAPGD(EncoderAttack):
+    """Maximises the model's cross-entropy on each image's label, with Auto-PGD's steps. Call it as `atk(x, labels)`.
+
+    Arguments, beside those of EncoderAttack:
+        loss: a victim's `loss`, for which a label is the image's questions. Without it the model must be
+            a classifier, and the labels its class indices.
+    """
+
+    needs_labels = True
+
+    def __init__(self, model: nn.Module | Encoder, eps: float = 4 / 255, *, loss: Loss | None = None, **options: Any):
+        super().__init__(model, eps, **{"alpha": None, "step_rule": ApgdRule(), **options})
+        self._loss = loss
+
+    @contextmanager
+    def running(self, encoder: Encoder, images: Tensor) -> Iterator[Encoder]:
+        """The weights keep their dtype, since the whole model runs and is too large to cast."""
+        check_placement(encoder.tower.vision_modules())
+        if self.compile:
+            raise ValueError("compile covers a vision encoder's blocks, not the whole model that APGD runs.")
+        with (
+            torch.no_grad(),
+            torch.autocast(encoder.device.type, enabled=False),
+            stand_in_weights(encoder.model, {}),
+            module_modes(encoder.model, self._trains),
+        ):
+            encoder.check_attackable(images)
+            yield encoder
+
+    def labelled_objective(self, encoder: Encoder, clean: Tensor, labels: Sequence[Any]) -> Objective:
+        return _CrossEntropy(encoder, self._loss, labels, compute_dtype(self.precision, encoder.device))
+
+
+class _CrossEntropy(Objective):
+    def __init__(self, encoder: Encoder, loss: Loss | None, labels: Sequence[Any], dtype: torch.dtype) -> None:
+        self._encoder = encoder
+        self._loss = loss
+        self._labels = labels
+        self._dtype = torch.float32 if dtype == torch.float16 else dtype  # a whole model's gradient would underflow
+
+    def __call__(self, images: Tensor) -> Tensor:
+        with tuned_pass(self._encoder.tower.blocks, images, self._dtype):
+            if self._loss is not None:
+                pairs = zip(images.split(1), self._labels, strict=True)
+                return torch.stack([self._loss(photo, label).float() for photo, label in pairs])
+            logits = self._encoder.logits(images)
+        if logits is None:
+            raise ValueError(f"{type(self._encoder.model).__name__} is no classifier; pass its victim's loss=...")
+        return F.cross_entropy(logits.float(), torch.as_tensor(self._labels, device=images.device), reduction="none")

@@ -1,0 +1,67 @@
+"""A reconstruction of VT-Attack (Wang et al., 2024) from the three aims in its abstract. No code was published."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..checks import check_count
+from ..encoders import Encoder
+from ..optimization import Objective
+from ..prototypes.clustering import k_means
+from .base import EncoderAttack
+from .cosine import mean_along, unit
+from .text import embed_text, text_cosines
+
+
+def cluster_centres(tokens: Tensor, clusters: int) -> Tensor:
+    """For each of a view's (N, d) tokens, the mean of its K-Means cluster."""
+    found = k_means(tokens.cpu().numpy(), min(clusters, len(tokens)), 0, tokens.device)
+    labels = torch.from_numpy(found).to(tokens.device)
+    members = (labels[:, None] == labels).float()
+    return members @ tokens / members.sum(1, keepdim=True)
+
+
+class VTAttack(EncoderAttack):
+    """A reconstruction: moves tokens from their clean values and clusters, and the embedding from the caption.
+
+    It needs a whole CLIP or SigLIP model. Call it as `atk(x, captions)`, with each image's clean caption.
+
+    Arguments, beside those of EncoderAttack:
+        clusters: how many groups an image's tokens form.
+        tokenizer: by default the model's own.
+    """
+
+    default_steps = 150
+    needs_labels = True
+
+    def __init__(
+        self, model: nn.Module | Encoder, *args: Any, clusters: int = 5, tokenizer: Any = None, **options: Any
+    ) -> None:
+        super().__init__(model, *args, **options)
+        self.clusters = check_count("clusters", clusters)
+        self._tokenizer = tokenizer
+        embed_text(self.encoder, ["a"], tokenizer)  # refuses a model with no text tower now
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "clusters": self.clusters}
+
+    def labelled_objective(self, encoder: Encoder, clean: Tensor, labels: Sequence[str]) -> Objective:
+        if not all(isinstance(label, str) for label in labels):
+            raise TypeError("VTAttack takes each image's clean caption, as text, for its label.")
+        texts = embed_text(encoder, labels, self._tokenizer).to(clean.device)
+        return _ThreeAims(encoder, clean, texts, self.clusters)
+
+
+class _ThreeAims(Objective):
+    def __init__(self, encoder: Encoder, clean: Tensor, texts: Tensor, clusters: int) -> None:
+        self._encoder = encoder
+        tokens = encoder.view_layers(clean).float()
+        centres = torch.stack([cluster_centres(view, clusters) for view in tokens.flatten(0, 1)]).view_as(tokens)
+        self._away = -unit(tokens) - unit(centres)
+        self._texts = texts.repeat_interleave(len(tokens) // len(clean), 0)[:, None]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        meaning = self._encoder.view_embeddings.score(images, lambda *pair: text_cosines(*pair)[:, 0], self._texts)
+        return self._encoder.view_layers.score(images, mean_along, self._away) - meaning
