@@ -9,7 +9,7 @@ from .checks import whole_levels  # noqa: F401
 from .preprocessing.normalization import Normalization
 
 _VALUES_PER_CHUNK = {"cpu": 2**17, "cuda": 2**24}  # bounds the float64 temporaries
-_LEAST_HELD = 0.85
+_LEAST_HELD = 0.75
 
 
 def bounds(images: Tensor, eps: float, normalization: Normalization | None = None) -> tuple[Tensor, Tensor]:

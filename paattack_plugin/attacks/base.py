@@ -90,9 +90,7 @@ class EncoderAttack(SavesDatasets):
 
     @classmethod
     def _preset(cls: type[A], steps: int, args: tuple, options: dict[str, Any]) -> A:
-        return cls(
-            *args, **{"alpha": None, "steps": cls.split_steps(steps), "step_rule": MomentumRule(), **options}
-        )
+        return cls(*args, **{"alpha": None, "steps": cls.split_steps(steps), "step_rule": MomentumRule(), **options})
 
     @staticmethod
     def split_steps(total: int) -> int | tuple[int, ...]:
@@ -215,7 +213,9 @@ class EncoderAttack(SavesDatasets):
             views = max(1, min(views, self._tokens_that_fit // layout.tokens))
         return max(1, views // layout.count), views
 
-    def _attack_chunk(self, encoder: Encoder, images: Tensor, labels: Any, on_step: Callable[[], object]) -> AttackResult:
+    def _attack_chunk(
+        self, encoder: Encoder, images: Tensor, labels: Any, on_step: Callable[[], object]
+    ) -> AttackResult:
         normalization = self.input_normalization
         lower, upper = bounds(images, self.eps, normalization)
         if self.eps == 0:

@@ -25,6 +25,8 @@ class SignNoise(EncoderAttack):
     def running(self, encoder: Encoder, images: Tensor) -> Iterator[Encoder]:
         yield encoder  # which never runs
 
-    def perturb(self, encoder: Encoder, clean: Tensor, labels: Any, course: Course, on_step: Callable[[], object]) -> AttackResult:
+    def perturb(
+        self, encoder: Encoder, clean: Tensor, labels: Any, course: Course, on_step: Callable[[], object]
+    ) -> AttackResult:
         signs = torch.where(uniform_noise(clean, self.seed) < 0, -1, 1)
         return self._unstepped(clean + self.eps * signs)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..checks import check_count
 from ..encoders import Encoder
 from ..optimization import Objective
-from ..prototypes.clustering import k_means
+from ..prototypes import clustering
 from .base import EncoderAttack
 from .cosine import mean_along, unit
 from .text import embed_text, text_cosines
@@ -17,7 +17,7 @@ from .text import embed_text, text_cosines
 
 def cluster_centres(tokens: Tensor, clusters: int) -> Tensor:
     """For each of a view's (N, d) tokens, the mean of its K-Means cluster."""
-    found = k_means(tokens.cpu().numpy(), min(clusters, len(tokens)), 0, tokens.device)
+    found = clustering._k_means(tokens.cpu().numpy(), min(clusters, len(tokens)), 0)
     labels = torch.from_numpy(found).to(tokens.device)
     members = (labels[:, None] == labels).float()
     return members @ tokens / members.sum(1, keepdim=True)

@@ -163,7 +163,9 @@ class Encoder:
         feeder = self._new_feeder(whole_only=True)
         reader = Reader(feeder, self._read_layers, self._dtype, None)
         each = [
-            feeder.views(as_photos(image[None], self.device)) if isinstance(image, Tensor) else feeder.views_of_image(image)
+            feeder.views(as_photos(image[None], self.device))
+            if isinstance(image, Tensor)
+            else feeder.views_of_image(image)
             for image in images
         ]
         tokens: list[Tensor] = []
@@ -238,7 +240,9 @@ class Encoder:
 
     def has_weights(self, digest: str) -> bool:
         """Whether a stored fingerprint, of any format version, is this encoder's."""
-        return digest == (weights_fingerprint if digest.startswith(SIGNS_PREFIX) else fingerprint)(self._feature_weights())
+        return digest == (weights_fingerprint if digest.startswith(SIGNS_PREFIX) else fingerprint)(
+            self._feature_weights()
+        )
 
     def preprocessing(self) -> dict[str, Any]:
         return self.tower.preprocessing()
@@ -298,7 +302,7 @@ class Encoder:
         if views.grid and (len(layers), layers.shape[2]) != (len(views), views.grid[0] * views.grid[1]):
             raise RuntimeError(
                 f"Expected {views.grid[0]} x {views.grid[1]} patches for each of {len(views)} images, but the model "
-                f"gave the shape {tuple(layers[:, 0].shape)}. Turn off anything that drops, merges or adds tokens or images."
+                f"gave the shape {tuple(layers[:, 0].shape)}. Turn off whatever drops, merges or adds any."
             )
         return layers
 

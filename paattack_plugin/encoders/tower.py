@@ -1,9 +1,9 @@
 """What a model family has to say about its vision transformer."""
 
 import json
-from dataclasses import asdict
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from ..checks import check_count
 from ..execution.attention import class_attention
 from ..execution.taps import Forward, input_of, outputs_of
 from ..preprocessing.framing import Framing, Size
+from ..preprocessing.normalization import Normalization
 from ..preprocessing.pipeline import FramingPipeline, Inputs, Pipeline
 from ..preprocessing.views import Views
-from ..preprocessing.normalization import Normalization
 
 
 class Tower(ABC):

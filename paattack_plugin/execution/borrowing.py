@@ -63,7 +63,9 @@ def stand_in_weights(model: nn.Module, casts: Casts) -> Iterator[None]:
 def _language_modules(model: nn.Module) -> set[nn.Module]:
     """A language model may fill the device, so it is not copied, but for the one layer that adapters write to."""
     modules = {part for module in model.modules() if hasattr(type(module), "generate") for part in module.modules()}
-    return modules - {part for module in modules if isinstance(module, nn.MultiheadAttention) for part in module.modules()}
+    return modules - {
+        part for module in modules if isinstance(module, nn.MultiheadAttention) for part in module.modules()
+    }
 
 
 class _LazyStore(dict):

@@ -52,8 +52,10 @@ def weight_casts(modules: Iterable[nn.Module], blocks: Sequence[nn.Module], dtyp
         return dtype if name.startswith("in_proj") else torch.float32
 
     return {
-        module: (lambda _: dtype) if isinstance(module, nn.Linear) and module in in_blocks
-        else projections_only if module in in_blocks
+        module: (lambda _: dtype)
+        if isinstance(module, nn.Linear) and module in in_blocks
+        else projections_only
+        if module in in_blocks
         else (lambda _: torch.float32)
         for module in modules
     }

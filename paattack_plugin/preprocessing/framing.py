@@ -67,4 +67,6 @@ def torchvision_framing(
     else:
         ratio = (max if mode == "longest" else min)(height / scaled[0], width / scaled[1])
         resized = (max(1, round(height / ratio)), max(1, round(width / ratio)))
-    return Framing(resized, crop, Image.Resampling["BICUBIC" if interpolation == "random" else interpolation.upper()], fill)
+    return Framing(
+        resized, crop, Image.Resampling["BICUBIC" if interpolation == "random" else interpolation.upper()], fill
+    )

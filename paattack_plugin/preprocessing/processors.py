@@ -30,6 +30,8 @@ def image_processor_of(processor: Any, **settings: Any) -> Any:
         raise TypeError(f'processor must be a transformers processor, "stock" or None, not {processor!r:.60}.')
     private = copy.copy(images)
     options = {**getattr(processor, "images_kwargs", {}), **settings}
+    if type(processor).__name__ == "PixtralProcessor":  # the one that computes an option as it runs
+        options.setdefault("patch_size", processor.patch_size * processor.spatial_merge_size)
     known = {name: value for name, value in options.items() if name in setting_names(images)}
     standard = private._standardize_kwargs(**known)  # sizes become SizeDicts
     vars(private).update({name: standard.get(name, value) for name, value in known.items()})

@@ -68,7 +68,12 @@ class _Resize(torch.autograd.Function):
 @lru_cache(maxsize=64)
 @torch.inference_mode(False)
 def pillow_filter(
-    source: int, target: int, kept: tuple[int, int], resample: Image.Resampling, device: torch.device, dtype: torch.dtype
+    source: int,
+    target: int,
+    kept: tuple[int, int],
+    resample: Image.Resampling,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Filter:
     """Pillow's own filter, found by resizing the identity. Only the `kept` range of the result is computed."""
 

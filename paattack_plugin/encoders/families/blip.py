@@ -5,7 +5,14 @@ from typing import Any
 from ..tower import Tower
 from .transformers_tower import TransformersTower, has_model_type
 
-_MODEL_TYPES = ("blip", "blip_vision_model", "blip-2", "blip_2_vision_model", "instructblip", "instructblip_vision_model")
+_MODEL_TYPES = (
+    "blip",
+    "blip_vision_model",
+    "blip-2",
+    "blip_2_vision_model",
+    "instructblip",
+    "instructblip_vision_model",
+)
 
 
 class BlipTower(TransformersTower):

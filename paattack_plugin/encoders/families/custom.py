@@ -29,7 +29,9 @@ class CustomTower(FramingTower):
     final_norm = None
     width = None
 
-    def __init__(self, model: nn.Module, tokens: ReadFunction, attention: ReadFunction | None, size: Size, grid: Size) -> None:
+    def __init__(
+        self, model: nn.Module, tokens: ReadFunction, attention: ReadFunction | None, size: Size, grid: Size
+    ) -> None:
         super().__init__(model)
         self.kind = f"custom {type(model).__name__}"
         self.has_class_token = attention is not None

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ...preprocessing.framing import Size
-from ..tower import Tower
 from ...preprocessing.processors import image_processor_of, processor_size
+from ..tower import Tower
 from .transformers_tower import TransformersTower, has_model_type
 
 

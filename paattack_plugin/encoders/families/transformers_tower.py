@@ -105,7 +105,9 @@ class TransformersTower(Tower):
 
             tokenizer = AutoTokenizer.from_pretrained(self.owner.name_or_path, trust_remote_code=False)
         features = self.owner.get_text_features(
-            **tokenizer(list(words), padding=padding, return_tensors="pt").to(next(self.owner.text_model.parameters()).device)
+            **tokenizer(list(words), padding=padding, return_tensors="pt").to(
+                next(self.owner.text_model.parameters()).device
+            )
         )
         return getattr(features, "pooler_output", features)
 
