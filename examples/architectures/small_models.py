@@ -92,9 +92,9 @@ def shrink(settings, is_text=False):
             side = PATCHES_A_SIDE * first(settings["patch_size"])
             value = side if isinstance(value, int) else [side, side]
         small[key] = value
-    if side := small.get("vision_config", None) and small["vision_config"].get("image_size"):
-        if "image_grid_pinpoints" in small:
-            small["image_grid_pinpoints"] = [[side, 2 * side], [2 * side, side]]
+    if "image_grid_pinpoints" in small:
+        side = small["vision_config"]["image_size"]
+        small["image_grid_pinpoints"] = [[side, 2 * side], [2 * side, side]]
     return small
 
 
@@ -107,7 +107,7 @@ def small_processor(name, config):
     patch = first(vision.get("patch_size", 16))
     side = first(vision.get("image_size") or PATCHES_A_SIDE * patch)
     fitted = {
-        "size": {key: side for key in stock.get("size") or {}},
+        "size": dict.fromkeys(stock.get("size") or {}, side),
         "crop_size": {"height": side, "width": side},
         "tile_size": side,
         "scale_resolution": side,
