@@ -1,6 +1,7 @@
 """PCA, K-Means and Eq. 4, on features that need not fit in memory. The only user of FAISS."""
 
 import hashlib
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,9 @@ from ..checks import check_count
 
 MAX_IMAGES = 10_000  # the PCA takes time cubic, and memory quadratic, in this
 _VALUES_PER_CHUNK = 2**24
+_GRAM_BANDS = 12
+_SPARE_AXES = 64
+_FAISS_GPU_SCRATCH = 2**26  # bytes; it would reserve up to 1.5 GiB
 _RANK_TOLERANCE = 1e-6  # of the largest variance; fp32 products leave noise below it
 
 
@@ -41,13 +45,13 @@ def require_distinct(images: int, k: int) -> None:
         )
 
 
-def cluster(features: Any, k: int, pca_dim: int, seed: int) -> Clusters:
-    """`features` is (m, N, d) tokens, or (m, d) means of unit-length tokens."""
+def cluster(features: Any, k: int, pca_dim: int, seed: int, device: torch.device) -> Clusters:
+    """`features` is (m, N, d) tokens, or (m, d) means of unit-length tokens. K-Means runs on `device`."""
     check_settings(len(features), k, pca_dim, seed)
-    require_distinct(_count_distinct(features), k)
+    require_distinct(_count_distinct(features, k), k)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         scores = _principal_scores(features, pca_dim)
-        labels = _k_means(scores, k, seed)
+        labels = _k_means(scores, k, seed, device)
         require_distinct(len(np.unique(labels)), k)
         centres = np.stack([scores[labels == label].mean(0) for label in range(k)])
         distances = np.linalg.norm(scores - centres[labels], axis=1)
@@ -63,71 +67,85 @@ def _cluster_means(features: Any, labels: np.ndarray, k: int) -> Tensor:
     return sums / torch.from_numpy(np.bincount(labels)).view(k, *[1] * (sums.ndim - 1))
 
 
-def _count_distinct(features: Any) -> int:
+def _count_distinct(features: Any, enough: int) -> int:
     digests = set()
-    for index, row in enumerate(features):
-        values = _load(row).numpy()
-        if not np.isfinite(values).all():
-            raise ValueError(f"The features of guidance image {index} are NaN or infinite; check the encoder.")
-        digests.add(hashlib.sha256(values.data).digest())
+    for row in _finite_rows(features):
+        digests.add(hashlib.sha256(row.data).digest())
+        if len(digests) == enough:
+            break
     return len(digests)
+
+
+def _finite_rows(features: Any) -> Iterator[np.ndarray]:
+    for index, row in enumerate(features):
+        if not np.isfinite(values := _load(row).numpy()).all():
+            raise ValueError(f"The features of guidance image {index} are NaN or infinite; check the encoder.")
+        yield values
 
 
 def _principal_scores(features: Any, pca_dim: int) -> np.ndarray:
     import faiss  # late: it loads its own CUDA libraries
 
-    coordinates, rank = _lossless_coordinates(features)
+    coordinates, rank = _few_coordinates(features, pca_dim + _SPARE_AXES)
     pca = faiss.PCAMatrix(coordinates.shape[1], max(1, min(pca_dim, rank)))  # past the rank it adds junk
     pca.max_points_per_d = MAX_IMAGES
     pca.train(coordinates)
     return pca.apply(coordinates)
 
 
-def _lossless_coordinates(features: Any) -> tuple[np.ndarray, int]:
-    """At most m centred coordinates an image, with the features' distances, and the features' rank.
+def _few_coordinates(features: Any, axes: int) -> tuple[np.ndarray, int]:
+    """Centred coordinates in a subspace that holds the first `axes` principal components, and the features' rank.
 
-    FAISS would hold several copies of the m x N*d matrix; the Gram matrix's Cholesky factor is m x m.
+    FAISS would hold several copies of the m x N*d matrix, and takes time cubic in the number of axes it is given.
     """
-    count = len(features)
-    if np.prod(features.shape[1:]) <= count:
-        coordinates = torch.cat(list(_centred_columns(features)), 1).double()
-        variances = torch.linalg.eigvalsh(coordinates.T @ coordinates)
+    if np.prod(features.shape[1:]) <= len(features):
+        centred = torch.cat(list(_centred_columns(features)), 1).double()
+        variances, directions = torch.linalg.eigh(centred.T @ centred)
+        coordinates = centred @ directions[:, -axes:]
     else:
-        gram = torch.zeros(count, count, dtype=torch.float64)
-        for columns in _centred_columns(features):
-            gram += columns @ columns.T
-        variances = torch.linalg.eigvalsh(gram)
-        # Centring makes it singular, so lift the diagonal just past the rounding noise.
-        gram.diagonal().add_(2 * variances[0].abs() + 1e-12 * variances[-1] + 1e-30)
-        coordinates = torch.linalg.cholesky(gram)
+        variances, directions = torch.linalg.eigh(_lower_gram(features), UPLO="L")
+        coordinates = directions[:, -axes:] * variances[-axes:].clamp_min(0).sqrt()
     rank = int((variances > _RANK_TOLERANCE * variances[-1]).sum())
     return (coordinates - coordinates.mean(0)).float().contiguous().numpy(), rank
+
+
+def _lower_gram(features: Any) -> Tensor:
+    """The Gram matrix is symmetric, so each band of rows stops at the diagonal."""
+    count = len(features)
+    gram = torch.zeros(count, count, dtype=torch.float64)
+    height = -(-count // _GRAM_BANDS)
+    for columns in _centred_columns(features):
+        for top in range(0, count, height):
+            end = top + height
+            gram[top:end, :end] += columns[top:end] @ columns[:end].T
+    return gram
 
 
 def _centred_columns(features: Any) -> Iterator[Tensor]:
     step = max(1, _VALUES_PER_CHUNK // (len(features) * int(np.prod(features.shape[2:]))))
     for start in range(0, features.shape[1], step):
         columns = _load(features[:, start : start + step]).flatten(1)
-        yield columns.sub_(columns.mean(0))
+        if not (mean := columns.mean(0)).isfinite().all():
+            deque(_finite_rows(features), maxlen=0)  # raises, and names the image
+        yield columns.sub_(mean)
 
 
-def _k_means(scores: np.ndarray, k: int, seed: int) -> np.ndarray:
+def _k_means(scores: np.ndarray, k: int, seed: int, device: torch.device) -> np.ndarray:
     import faiss
 
+    index = faiss.IndexFlatL2(scores.shape[1])
+    if device.type == "cuda" and faiss.get_num_gpus():  # faiss.Kmeans would take every GPU
+        resources = faiss.StandardGpuResources()
+        resources.setTempMemory(_FAISS_GPU_SCRATCH)
+        number = torch.cuda.current_device() if device.index is None else device.index
+        index = faiss.index_cpu_to_gpu(resources, number, index)
     # FAISS's defaults subsample, and start from random points, which leaves much higher inertia.
-    kmeans = faiss.Kmeans(
-        scores.shape[1],
-        k,
-        niter=100,
-        nredo=10,
-        seed=seed % 2**30,
-        init_method=faiss.ClusteringInitMethod_KMEANS_PLUS_PLUS,
-        min_points_per_centroid=1,
-        max_points_per_centroid=len(scores),
-        gpu=1 if torch.cuda.is_available() and faiss.get_num_gpus() else False,
-    )
-    kmeans.train(scores)
-    return kmeans.assign(scores)[1]
+    kmeans = faiss.Clustering(scores.shape[1], k)
+    kmeans.niter, kmeans.nredo, kmeans.seed = 100, 10, seed % 2**30
+    kmeans.init_method = faiss.ClusteringInitMethod_KMEANS_PLUS_PLUS
+    kmeans.min_points_per_centroid, kmeans.max_points_per_centroid = 1, len(scores)
+    kmeans.train(scores, index)  # leaves the best run's centres in the index
+    return index.search(scores, 1)[1][:, 0]
 
 
 def _load(part: Any) -> Tensor:

@@ -2,14 +2,12 @@
 
 import itertools
 import os
-import random
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
@@ -17,25 +15,20 @@ from torch.utils.data import IterableDataset
 
 from ..checks import check_batch, check_pixel_range
 from ..encoders import Encoder
-from ..execution.borrowing import module_modes
 from ..images import as_viewed, content_hash, find_images, nearest_levels, open_image, to_pillow, to_tensor
+from .sampling import Named, sample, sampled_loader, sampled_stream
+from .signatures import signature
 
-T = TypeVar("T")
-Named = tuple[str, Image.Image | Tensor]
 _IMAGE = (str, os.PathLike, Image.Image)
+_PIXELS_PER_BATCH = 2**24  # full-size photos outweigh the encoder's activations
 
 
 @dataclass(frozen=True)
 class Encoded:
     name: str
     content_hash: str
+    signature: str
     features: np.ndarray  # (N, d), or (d,) when pooled
-
-
-def sample(items: Sequence[T], limit: int, seed: int) -> list[T]:
-    """At most `limit` items, at random but in order. The first ones may all be of one class."""
-    chosen = random.Random(seed).sample(range(len(items)), min(limit, len(items)))
-    return [items[index] for index in sorted(chosen)]
 
 
 def named_images(images: Any, limit: int, seed: int) -> tuple[Iterator[Named], int | None]:
@@ -51,8 +44,10 @@ def named_images(images: Any, limit: int, seed: int) -> tuple[Iterator[Named], i
         items, count = (images[index] for index in indices), len(indices)
         if not indices or len(_images_in(images[indices[0]])) == 1:  # else a list of batches
             return (_named(index, _images_in(item)[0]) for index, item in zip(indices, items, strict=True)), count
-    singles = itertools.chain.from_iterable(map(_images_in, images))
-    return itertools.starmap(_named, enumerate(itertools.islice(singles, limit))), None
+    loader = sampled_loader(images, limit, seed)
+    singles = itertools.chain.from_iterable(map(_images_in, images if loader is None else loader))
+    named = itertools.starmap(_named, enumerate(singles))
+    return sampled_stream(named, limit, seed) if loader is None else itertools.islice(named, limit), None
 
 
 def image_of(item: Any) -> Any:
@@ -83,27 +78,27 @@ def _named(index: int, image: Any) -> Named:
 
 
 def encode(
-    encoder: Encoder,
-    images: Iterable[Named],
-    precision: str,
-    batch_size: int | None,
-    on_image: Callable[[], object] = lambda: None,
-) -> Generator[Encoded, None, None]:
-    """Close the generator when done with it: until then the model is on the tuned path."""
-    framed = ((name, *_hash_and_frame(encoder, image)) for name, image in images)
-    with module_modes(encoder.model), encoder.tuned(precision) as tuned:
-        for shape, group in itertools.groupby(framed, lambda item: item[2].shape):
-            size = batch_size or tuned.batch_size(torch.empty(0, *shape))
-            while batch := list(itertools.islice(group, size)):
-                names, hashes, pixels = zip(*batch, strict=True)
-                tokens = tuned.tokens(torch.stack(pixels)).float()
-                features = F.normalize(tokens, dim=-1).mean(1) if encoder.tower.size is None else tokens
-                for encoded in map(Encoded, names, hashes, features.cpu().numpy()):
-                    on_image()
-                    yield encoded
+    tuned: Encoder, images: Iterable[Named], batch_size: int | None, on_image: Callable[[], object]
+) -> Iterator[Encoded]:
+    """Each image's whole view. `tuned` is what `Encoder.tuned` yields."""
+    images = iter(images)
+    size = batch_size or 1  # until the first image shows how many tokens one has
+    while batch := list(_next_batch(images, size)):
+        all_tokens = [
+            tuned.tokens((p if isinstance(p, Tensor) else to_tensor(tuned.frame(p)))[None])[0] for _, p in batch
+        ]
+        size = batch_size or max(1, 1600 // len(all_tokens[0]))
+        for (name, picture), tokens in zip(batch, all_tokens, strict=True):
+            image = to_pillow(nearest_levels(picture)) if isinstance(picture, Tensor) else picture
+            features = F.normalize(tokens.float(), dim=-1).mean(0) if tuned.tower.size is None else tokens.float()
+            on_image()
+            yield Encoded(name, content_hash(image), signature(image), features.cpu().numpy())
 
 
-def _hash_and_frame(encoder: Encoder, image: Image.Image | Tensor) -> tuple[str, Tensor]:
-    if isinstance(image, Tensor):  # the encoder frames it, exactly as it will in the attack
-        return content_hash(to_pillow(nearest_levels(image))), image
-    return content_hash(image), to_tensor(encoder.frame(image))
+def _next_batch(images: Iterator[Named], size: int) -> Iterator[Named]:
+    pixels = 0
+    for name, picture in itertools.islice(images, size):
+        yield name, picture
+        pixels += picture[0].numel() if isinstance(picture, Tensor) else picture.width * picture.height
+        if pixels >= _PIXELS_PER_BATCH:
+            return

@@ -1,24 +1,30 @@
 import json
 import tempfile
 from collections.abc import Iterable
-from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..checks import check_count
 from ..encoders import Encoder, EncoderIdentity
-from ..files import StrPath
+from ..execution.borrowing import module_modes
+from ..files import StrPath, errors_naming
+from ..images import as_viewed, content_hash
 from . import storage
 from .clustering import check_settings, cluster, require_distinct
 from .guidance import Encoded, encode, named_images
+from .signatures import KnownPictures
 from .synthetic import DeadLeaves
+
+_Description = tuple[str, str | None, str | None]  # an image's name, content hash and signature
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class GuidanceImage:
     content_hash: str | None
     cluster: int
     distance: float
+    signature: str | None = None  # version 1 files have none
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,7 +75,8 @@ class Prototypes:
     ) -> "Prototypes":
         """`images`: a folder, paths, a [0, 1] tensor, a Dataset or a DataLoader. Labels are ignored.
 
-        Of more than `max_images`, a seeded sample is used; of a DataLoader or other stream, the first.
+        Of more than `max_images`, a seeded sample is used. A stream is read to its end for that, or to
+        100 times `max_images`.
         """
         named, count = named_images(images, check_count("max_images", max_images), seed)
         check_settings(max_images if count is None else count, k, pca_dim, seed)
@@ -78,9 +86,11 @@ class Prototypes:
         identity = encoder.identity(weights=True)
         with (
             tqdm(total=count, desc="guidance", unit="image", disable=not progress) as bar,
-            closing(encode(encoder, named, precision, batch_size, bar.update)) as encoded,
+            module_modes(encoder.model),
+            encoder.tuned(precision) as tuned,
         ):
-            return cls.from_encoded(encoded, identity, k, pca_dim, max_images, seed)
+            encoded = encode(tuned, named, batch_size, bar.update)
+            return cls.from_encoded(encoded, identity, k, pca_dim, max_images, seed, encoder.device)
 
     @classmethod
     def synthetic(
@@ -93,11 +103,17 @@ class Prototypes:
         return replace(built, settings={**built.settings, "synthetic": True})
 
     @classmethod
-    def from_features(cls, tokens: Any, k: int = 20, pca_dim: int = 1024, seed: int = 0) -> "Prototypes":
-        """`tokens`: an (m, N, d) tensor, array or memmap, which is read a piece at a time."""
+    def from_features(
+        cls, tokens: Any, k: int = 20, pca_dim: int = 1024, seed: int = 0, *, device: torch.device | str | None = None
+    ) -> "Prototypes":
+        """`tokens`: an (m, N, d) tensor, array or memmap, which is read a piece at a time.
+
+        K-Means runs on `device`; by default on the current GPU, if there is one.
+        """
         if len(shape := tuple(getattr(tokens, "shape", ()))) != 3 or 0 in shape[1:]:
             raise ValueError(f"Features must be an (m, N, d) tensor, array or memmap; got the shape {shape}.")
-        return cls._clustered(tokens, [(f"#{index}", None) for index in range(len(tokens))], k, pca_dim, seed)
+        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        return cls._clustered(tokens, [(f"#{i}", None, None) for i in range(len(tokens))], k, pca_dim, seed, device)
 
     @classmethod
     def from_encoded(
@@ -108,26 +124,27 @@ class Prototypes:
         pca_dim: int,
         max_images: int,
         seed: int,
+        device: torch.device,
     ) -> "Prototypes":
         """Spool a stream of features to a file with no name, which not even a killed process leaves behind."""
-        images: list[tuple[str, str | None]] = []
-        with tempfile.TemporaryFile() as spool:
+        images: list[_Description] = []
+        with errors_naming(tempfile.gettempdir()), tempfile.TemporaryFile() as spool:
             for image in encoded:
                 spool.write(image.features.tobytes())
-                images.append((image.name, image.content_hash))
-            require_distinct(len({digest for _, digest in images}), k)
+                images.append((image.name, image.content_hash, image.signature))
+            require_distinct(len({digest for _, digest, _ in images}), k)
             spool.flush()
             features = np.memmap(spool, np.float32, "r", shape=(len(images), *image.features.shape))
-            built = cls._clustered(features, images, k, pca_dim, seed)
+            built = cls._clustered(features, images, k, pca_dim, seed, device)
         return replace(built, encoder=identity, settings={**built.settings, "max_images": max_images})
 
     @classmethod
     def _clustered(
-        cls, features: Any, images: list[tuple[str, str | None]], k: int, pca_dim: int, seed: int
+        cls, features: Any, images: list[_Description], k: int, pca_dim: int, seed: int, device: torch.device
     ) -> "Prototypes":
-        found = cluster(features, k, pca_dim, seed)
+        found = cluster(features, k, pca_dim, seed, device)
         members = zip(images, found.labels.tolist(), found.distances.tolist(), strict=True)
-        guidance = tuple(GuidanceImage(*image, label, distance) for image, label, distance in members)
+        guidance = tuple(GuidanceImage(name, digest, *place, look) for (name, digest, look), *place in members)
         settings = {"k": int(k), "pca_dim": int(pca_dim), "components": found.components, "seed": int(seed)}
         return cls(found.prototypes, None, settings, guidance)
 
@@ -158,8 +175,36 @@ class Prototypes:
         except (KeyError, TypeError, ValueError) as error:
             raise storage.damaged(Path(path), f"bad metadata: {error}") from error
 
+    @property
+    def checksum(self) -> str:
+        return storage.checksum(self.tokens)
+
+    def recognises(self, image: Image.Image) -> bool:
+        """Whether `image` is a guidance image, or a resized or recompressed copy of one.
+
+        Of a version 1 file's guidance images, only the exact pixels are known.
+        """
+        if not self.guidance:
+            return False
+        hashes, pictures = self._known
+        image = as_viewed(image)
+        return image in pictures or content_hash(image) in hashes
+
+    @cached_property
+    def _known(self) -> tuple[set[str | None], KnownPictures]:
+        signatures = (image.signature for image in self.guidance if image.signature)
+        return {image.content_hash for image in self.guidance}, KnownPictures(signatures)
+
     def check_fits(self, encoder: Encoder, *, normalization: bool = True, weights: bool = False) -> None:
         """Other weights are allowed unless asked about, since adversarial training changes them."""
+        if differences := self.differences(encoder, normalization=normalization, weights=weights):
+            raise ValueError(
+                f"The prototypes were built for another encoder: they differ from it in {'; '.join(differences)}. "
+                "Rebuild them for this one with Prototypes.build or `paattack prototypes`."
+            )
+
+    def differences(self, encoder: Encoder, *, normalization: bool = True, weights: bool = False) -> list[str]:
+        """Between the encoder that they were built for and this one."""
         differences = []
         if self.encoder is not None:
             differences = self.encoder.differences(encoder.identity(normalization=normalization, weights=weights))
@@ -170,8 +215,4 @@ class Prototypes:
             expected = (rows * columns, *expected)
         if shape != expected:
             differences.append(f"shape ({shape} against {expected})")
-        if differences:
-            raise ValueError(
-                f"The prototypes were built for another encoder: they differ from it in {'; '.join(differences)}. "
-                "Rebuild them for this one with Prototypes.build or `paattack prototypes`."
-            )
+        return differences

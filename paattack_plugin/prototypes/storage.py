@@ -1,7 +1,9 @@
 """The prototype file: safetensors with one tensor, `tokens`, and JSON in its metadata."""
 
+import hashlib
 import json
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +12,21 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..encoders.identity import fingerprint
-from ..files import write_bytes
+from ..files import sha256, write_bytes
 
 FORMAT = "paattack-prototypes"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# How a file of ours begins, after the header's length. The order of the metadata varies.
+_BEGINNING = re.compile(
+    rb'\{"__metadata__":\{"(format":"paattack-|(format_version|checksum|encoder|settings|guidance)":)'
+)
+_BEGINNING_BYTES = 64
 _REBUILD = "Copy it again, or rebuild it with `paattack prototypes`."
 
 
 def write(path: Path, tokens: Tensor, fields: dict[str, Any]) -> None:
     metadata = {name: json.dumps(value) for name, value in fields.items()}
-    metadata |= {"format": FORMAT, "format_version": str(FORMAT_VERSION), "checksum": fingerprint([tokens])}
+    metadata |= {"format": FORMAT, "format_version": str(FORMAT_VERSION), "checksum": checksum(tokens)}
     write_bytes(path, safetensors.torch.save({"tokens": tokens.contiguous()}, metadata))
 
 
@@ -37,13 +43,34 @@ def read(path: Path) -> tuple[Tensor, dict[str, str]]:
         if path.suffix.lower() in (".pt", ".pth"):
             return _read_bare_tensor(path), {}
         raise damaged(path, error) from error
-    if fingerprint([tokens]) != metadata.get("checksum"):
+    if checksum(tokens) != metadata.get("checksum"):
         raise damaged(path, "its checksum does not match")
     return tokens, metadata
 
 
-def damaged(path: Path, cause: object) -> ValueError:
-    return ValueError(f"{path} is damaged or is not a prototype file ({cause}). {_REBUILD}")
+def checksum(tokens: Tensor) -> str:
+    """Attack folders store it too, so it must never change."""
+    return sha256(hashlib.sha256(tokens.float().contiguous().numpy().data).digest())
+
+
+def is_ours(path: Path) -> bool:
+    """Whether `write` made this file, even if it has since been damaged or cut short."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return (file.metadata() or {}).get("format") == FORMAT
+    except safetensors.SafetensorError:
+        with path.open("rb") as raw:
+            head = raw.read(_BEGINNING_BYTES)
+    too_short_to_tell = len(head) < _BEGINNING_BYTES and path.suffix == ".safetensors"
+    return not head or too_short_to_tell or _BEGINNING.match(head, 8) is not None
+
+
+class DamagedFile(ValueError):
+    """A file that does not hold whole prototypes."""
+
+
+def damaged(path: Path, cause: object) -> DamagedFile:
+    return DamagedFile(f"{path} is damaged or is not a prototype file ({cause}). {_REBUILD}")
 
 
 def _check_format(path: Path, metadata: dict[str, str]) -> None:

@@ -62,6 +62,15 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def gather_on_leader(value: T) -> list[T]:
+    """As `gather`, for large values: the other processes get an empty list."""
+    if not _joined():
+        return [value]
+    values: list[Any] = [None] * count() if is_leader() else []
+    dist.gather_object(value, values or None)
+    return values
+
+
 def on_leader(work: Callable[[], T]) -> T:
     """Do `work` once; every process gets its result, or its error."""
     outcome: Any = None
