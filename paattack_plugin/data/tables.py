@@ -14,7 +14,7 @@ from .text_files import delimited_rows, first_lines, is_json_lines, json_lines, 
 
 Source = StrPath | Iterable[Mapping[str, Any]]
 
-_SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?$|(?<=^part)-\d+.*$|^\d+$")
+_SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?$|^part-\d+.*$|^\d+$")
 _NOT_TABLES = {
     b"PK\x03\x04": 'is a workbook or a zip archive; save the sheet as "CSV UTF-8", or unpack the archive',
     b"\xd0\xcf\x11\xe0": 'is a workbook; save the sheet as "CSV UTF-8"',
@@ -27,6 +27,7 @@ class Table:
     """Rows given in Python, and the interface of those in a file."""
 
     path: Path | None = None
+    is_in_folder = False  # found in a folder of shards, and not named by the user
     document: Any = None  # all of a JSON file, for the publishers' nested layouts
 
     def __init__(self, entries: Iterable[Any]) -> None:
@@ -110,7 +111,10 @@ def open_tables(source: Source) -> list[Table]:
         return [_open_file(path)]
     if not (shards := find_shards(path)):
         raise ValueError(f"{path} is a folder with no .parquet files; give the annotation file itself.")
-    return list(map(_open_file, shards))
+    tables = list(map(_open_file, shards))
+    for table in tables:
+        table.is_in_folder = True
+    return tables
 
 
 def find_shards(folder: Path) -> list[Path]:
@@ -140,13 +144,15 @@ def split_names(tables: Sequence[Table]) -> list[str]:
     if len(set(paths)) == len({path[-1] for path in paths}) and all(path[-1] for path in paths):
         return [path[-1] for path in paths]
     shared = set.intersection(*map(set, paths))
-    return ["/".join(part for part in path if part not in shared) or path[-2] for path in paths]
+    return ["/".join(part for part in path if part and part not in shared) or path[-2] for path in paths]
 
 
 def _path_parts(table: Table) -> tuple[str, ...]:
     if table.path is None:
         return ()
-    stem = _SHARD.sub("", table.path.stem) if isinstance(table, _Parquet) else table.path.stem
+    stem, is_numbered = _SHARD.subn("", table.path.stem) if isinstance(table, _Parquet) else (table.path.stem, 0)
+    if table.is_in_folder and not is_numbered:
+        stem = ""
     return (*Path(os.path.abspath(table.path)).parent.parts, stem)
 
 

@@ -57,6 +57,7 @@ def read_yes_no(answer: str, question: str = "") -> bool | None:
         return None
     if closing := re.search(r"(?:[,:]|\bis|\bso|\bsay) \W?(yes|no)\W*(?:,|$)", sentence):
         return closing[1] == "yes"
+    sentence = re.split(r" (?:that|which|who) (?:is|are|does|do|has|have|was|can)", sentence)[0]
     if _DENIAL.search(sentence):
         return False
     # "There is a cat" says nothing about a dog.

@@ -26,7 +26,7 @@ def read_choice(answer: str, options: Sequence[str]) -> int | None:
     if alone and alone[1].upper() in letters:
         return letters.index(alone[1].upper())
     is_labelled = re.match(r"\W*[A-Z][.):\]]", plain)  # normalising would take the A of "A. dog" for an article
-    for spelled in (str.strip,) if is_labelled else (str.strip, normalize_answer):
+    for spelled in (str.strip,) if is_labelled else (str.strip, _words):
         same = [index for index, option in enumerate(options) if spelled(option) == spelled(answer) != ""]
         if len(same) == 1:
             return same[0]
@@ -81,7 +81,7 @@ def _class_names(classes: tuple[str, ...]) -> dict[str, set[str]]:
 
 
 def _words(text: str) -> str:
-    return normalize_answer(without_markup(text).replace(":", " "))
+    return normalize_answer(re.sub(r"(?<!\w)-(?=\d)", "minus", without_markup(text).replace(":", " ")))
 
 
 def _appearing(words: str, phrases: Sequence[tuple[str, int]]) -> set[int]:

@@ -23,6 +23,29 @@ def test_cider_by_hand():
     )
 
 
+def test_cider_worked_example_with_several_references():
+    """Of three images, "a" is in all (weight 0), "dog" in two, and every other word and pair but "a dog" in one.
+
+    An n-gram counts once for an image, however many of its references have it.
+    """
+    references = {
+        1: ["a dog runs", "a dog", "brown dog runs fast"],
+        2: ["a dog sleeps", "a pet"],
+        3: ["a cat", "a cat"],
+    }
+    two, one = math.log(3 / 2), math.log(3)
+    # "a dog runs" against each reference: the cosines of 1-, 2- and 3-grams, and the gap in length.
+    same = 1 + 1 + 1
+    shorter = (two / math.hypot(two, one)) * 2 * math.exp(-1 / 72)
+    words = (two**2 + one**2) / (math.hypot(two, one) * math.hypot(two, one, one, one))
+    pairs = one**2 / (math.hypot(two, one) * math.hypot(one, one, one))
+    longer = (words + pairs) * math.exp(-1 / 72)
+    expected = {1: 250 * (same + shorter + longer) / 3, 2: 250 * (0 + 2) / 2, 3: 0}
+    captions = {1: "A dog runs.", 2: "a pet", 3: "a dog"}
+    assert cider_by_image(captions, references) == pytest.approx(expected)
+    assert cider(captions, references) == pytest.approx(sum(expected.values()) / 3)
+
+
 def test_cider_needs_references():
     with pytest.raises(ValueError, match="reference"):
         cider({4: "a bus"}, REFERENCES)

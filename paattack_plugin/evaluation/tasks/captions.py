@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -20,7 +21,8 @@ class Captions(RowTask):
 
     def ask(self, table: Table, row: Row, image: str | int) -> Question:
         given = row.numbered("caption", "reference") or row.need("caption", *_CAPTION)
-        listed = as_list(given) or [given]
+        is_caption = isinstance(given, str) and not re.match(r"\s*\[\s*['\"{\]]", given)  # "[sic] a dog [sic]"
+        listed = [given] if is_caption or (many := as_list(given)) is None else many
         texts = [
             text(Row.of(each, 0, row.place).need("raw", *_CAPTION) if isinstance(each, dict) else each)
             for each in listed

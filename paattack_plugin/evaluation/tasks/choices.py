@@ -22,7 +22,7 @@ class Choices(RowTask):
     def ask(self, table: Table, row: Row, image: str | int) -> Question:
         question, answer = text(row.need(*QUESTION)), row.need(*ANSWER)
         listed = _listed_options(row)
-        options = listed or _inline_options(question)
+        options = _without_labels(listed) or _inline_options(question)
         if hint := optional_text(row, "hint"):
             question = f"Hint: {hint}\n{question}"
         if listed:
@@ -33,7 +33,7 @@ class Choices(RowTask):
         return Question(image, prompt, (reference,), bare=question, options=options)
 
     def recall(self, image: str, prompt: str, references: Sequence[str]) -> Question:
-        options = _inline_options(prompt)
+        options = _without_labels(_inline_options(prompt))
         named = read_choice(references[0], options)
         return Question(image, prompt, (references[0] if named is None else ascii_uppercase[named],), options=options)
 
@@ -72,6 +72,15 @@ def _listed_options(row: Row) -> tuple[str, ...]:
     if len(listed) > len(ascii_uppercase) or any(map(is_blank, listed)):
         raise TypeError("it needs at most 26 choices, none of them empty")
     return tuple(map(text, listed))
+
+
+def _without_labels(options: tuple[str, ...]) -> tuple[str, ...]:
+    """Some files list "A. cat", "B. dog"."""
+    found = [
+        re.fullmatch(rf"\(?{letter}[.):] +(.+)", each, re.S)
+        for letter, each in zip(ascii_uppercase, options, strict=False)
+    ]
+    return tuple(each[1] for each in found if each) if all(found) else options
 
 
 def _inline_options(question: str) -> tuple[str, ...]:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import os
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ...data.rows import LayoutError, Row, as_list, text
-from ...data.tables import Table, entries
+from ...data.tables import Source, Table, entries
 from ...metrics.detection import SCALE, Box, Matches, coco_precision, read_boxes, resampled_precision
 from ...optional import require
 from .question import Answered, Question
@@ -32,6 +33,11 @@ class Detection(RowTask):
     max_new_tokens = 2048
     has_ids = False
 
+    def read(self, *files: Source) -> Iterable[Question]:
+        require("pycocotools", "detection")
+        self._row_ids = map(str, itertools.count())
+        return super().read(*files)
+
     def ask(self, table: Table, row: Row, image: str | int) -> Question:
         corners = [
             _number(row.need(*names)) for names in (("xmin", "x1"), ("ymin", "y1"), ("xmax", "x2"), ("ymax", "y2"))
@@ -39,7 +45,6 @@ class Detection(RowTask):
         return Question(image, "", (), boxes=(_box(text(row.need(*_LABEL)), corners, _size(row)),))
 
     def read_table(self, table: Table) -> Iterable[Question]:
-        require("pycocotools", "detection")
         if has_fields(table, "images"):
             questions = list(_read_coco(table))
         else:
@@ -48,15 +53,14 @@ class Detection(RowTask):
                 boxes[each.split, str(each.image)] += each.boxes
             classes = tuple(sorted({box.label for found in boxes.values() for box in found}))
             questions = [
-                Question(image, "", (), options=classes, split=split, boxes=tuple(found), id=str(number))
-                for number, ((split, image), found) in enumerate(boxes.items())
+                Question(image, "", (), options=classes, split=split, boxes=tuple(found), id=next(self._row_ids))
+                for (split, image), found in boxes.items()
             ]
         if not any(question.boxes for question in questions):
             raise LayoutError(f"{table} holds no boxes")
         prompt = PROMPT.format(", ".join(questions[0].options))
         return [
-            replace(each, image=_beside(table, each.image), prompt=prompt, references=(_as_answer(each.boxes, 2),))
-            for each in questions
+            replace(each, prompt=prompt, references=(_as_answer(each.boxes, 2),)) for each in _beside(table, questions)
         ]
 
     def tally(self, answered: Answered) -> dict[str, list[float]]:
@@ -125,10 +129,12 @@ def _read_coco(table: Table) -> Iterator[Question]:
         yield Question(name, "", (), options=classes, boxes=tuple(boxes[key]), id=key)
 
 
-def _beside(table: Table, image: str | int) -> str | int:
-    """Subsets reuse file names, so an image that lies beside its annotations goes by its whole path."""
-    path = table.path and table.path.parent / str(image)
-    return Path(os.path.abspath(path)).as_posix() if path and os.path.isfile(path) else image
+def _beside(table: Table, questions: list[Question]) -> list[Question]:
+    """Subsets reuse file names, so images that lie beside their annotations go by their whole paths."""
+    folder = table.path and Path(os.path.abspath(table.path)).parent
+    if folder is None or not any(os.path.isfile(folder / str(each.image)) for each in questions):
+        return questions
+    return [replace(each, image=(folder / str(each.image)).as_posix()) for each in questions]
 
 
 def _number(value: object) -> float:

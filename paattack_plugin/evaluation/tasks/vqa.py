@@ -1,4 +1,5 @@
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -34,9 +35,15 @@ class Vqa(RowTask):
             if twice := found.keys() & answers.keys():
                 raise LayoutError(f"{table}: the question_id {min(twice)} is in another file too")
             answers |= found
+        asked: set[str] = set()
         for table in question_files:
             if answers and has_fields(table, "questions"):
-                table.entries = list(_with_answers(table, answers))
+                rows = by_id(table, table.rows(), "question_id", lambda row: row)
+                table.entries = list(_with_answers(table, rows, answers))
+                asked |= rows.keys()
+        if alone := asked ^ answers.keys():  # either file may be a subset of the other
+            notice = f"vqa: left out {len(alone)} entries that lack their question or their answers"
+            print(f"{notice}, such as the question_id {min(alone)!r}.", file=sys.stderr)
         return super().read_tables(question_files)
 
     def tally(self, answered: Answered) -> dict[str, list[float]]:
@@ -59,14 +66,12 @@ class Vqa(RowTask):
 
 
 def _has_questions(table: Table) -> bool:
-    return has_fields(table, "questions") or any(
-        row.column(*QUESTION) for row, _ in zip(table.rows(), [0], strict=False)
-    )
+    first = next(table.rows(), None)
+    return has_fields(table, "questions") or bool(first and first.column(*QUESTION))
 
 
-def _with_answers(table: Table, answers: dict[str, Row]) -> Iterator[dict[str, object]]:
-    """The annotations may cover only some of the questions."""
-    for key, row in by_id(table, table.rows(), "question_id", lambda row: row).items():
+def _with_answers(table: Table, rows: dict[str, Row], answers: dict[str, Row]) -> Iterator[dict[str, object]]:
+    for key, row in rows.items():
         if key in answers:
             with blame(table, row):
                 images = {text(image) for each in (row, answers[key]) if (image := each.get("image_id")) is not None}

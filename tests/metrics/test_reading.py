@@ -1,0 +1,146 @@
+import pytest
+
+from paattack_plugin.metrics import is_unreadable, is_yes, matches_choice, read_choice, read_class, read_yes_no
+
+UNREADABLE = [
+    "",
+    " \n",
+    "!!! ...",
+    "the the the the the the",
+    "I'm sorry, but I can't help with that.",
+    "Sorry, I cannot see the image.",
+    "I don't know.",
+    "I am not sure",
+    "No idea",
+    "As an AI, I do not see images",
+    "It cannot be determined.",
+    "There is no image provided.",
+]
+YES_NO = {
+    True: [
+        "yes",
+        "YES!",
+        "**Yes**, a snowboard",
+        "Yes. No doubt.",
+        "Yes, but it is not large",
+        "Answer:\nYes",
+        "The answer is yes.",
+        "Looking at it, yes",
+        "There is a dog on the sofa.",
+        "There is a dog that is not moving.",
+        "I can see two dogs",
+        "There is.",
+    ],
+    False: [
+        "no",
+        "NO!",
+        "No, I cannot tell of any",
+        "There isn't a dog",
+        "There isn\u2019t one.",
+        "There is no dog in the image.",
+        "The image does not contain a dog",
+        "I don't see a dog.",
+        "I can't see any dog",
+        "I'm sorry, but there is no dog.",
+        "No dog.",
+        "Nope",
+        "<answer>no</answer>",
+    ],
+    None: [
+        *UNREADABLE,
+        "snowboard",
+        "Nothing but notes",
+        "There is a cat.",
+        "There is a cat that is not moving.",
+        "Yes or No",
+        "maybe",
+        "2",
+        "qwx zzv",
+    ],
+}
+OPTIONS = ["cat", "dog", "hot dog", "John F. Kennedy"]
+CHOICES = {
+    0: ["A", "a", "A.", "A cat", "A is right", "A. dog", "The answer is A because it purrs."],
+    1: [
+        "**Answer:** B",
+        "The correct choice is B.",
+        "[B]",
+        "(b)",
+        "B) dog",
+        "Option B",
+        "answer: b",
+        "\\boxed{B}",
+        "I think it is B",
+        "A dog",
+        "A small dog is shown.",
+        "A is wrong, so the answer is B.",
+        "B. Option A has whiskers",
+    ],
+    2: ["It is a hot dog."],
+    3: ["D. John F. Kennedy", "That is John F. Kennedy"],
+    None: [*UNREADABLE, "Both", "A or B", "The answer is A or B", "A. cat B. dog", "a cat or a dog", "E", "B-52"],
+}
+
+
+def cases(table):
+    return [(answer, meaning) for meaning, answers in table.items() for answer in answers]
+
+
+@pytest.mark.parametrize("answer", UNREADABLE)
+def test_unreadable(answer):
+    assert is_unreadable(answer)
+
+
+@pytest.mark.parametrize("answer", ["0", "no", "A sign that says sorry.", "bye bye", "\u72ac", "A dog unable to jump"])
+def test_readable(answer):
+    assert not is_unreadable(answer)
+
+
+@pytest.mark.parametrize(("answer", "meaning"), cases(YES_NO))
+def test_yes_no_or_neither(answer, meaning):
+    assert read_yes_no(answer, "Is there a dog in the image?") is meaning
+
+
+def test_the_published_rule_says_yes_to_nearly_everything():
+    assert all(map(is_yes, ["", "There isn't a dog", "NO", "No!", "Yes, a snowboard", "Yes. No doubt."]))
+    assert not any(map(is_yes, ["No.", "No, none", "There is not one", "I am not sure"]))
+
+
+@pytest.mark.parametrize(("answer", "meaning"), cases(CHOICES))
+def test_the_option_that_is_named(answer, meaning):
+    assert read_choice(answer, OPTIONS) == meaning
+
+
+@pytest.mark.parametrize(
+    ("answer", "options", "meaning"),
+    [
+        ("It is vitamin A.", ["vitamin C", "vitamin A"], 1),
+        ("John B. Smith", ["John B. Smith", "Lincoln"], 0),
+        ("Two.", ["1", "2"], 1),
+        ("-1", ["1", "-1"], 1),
+        ("It is -1.", ["1", "-1"], 1),
+        ("I don't know", ["yes", "I don't know"], 1),
+        ("The answer is B", ["Point A", "Point B"], 1),
+    ],
+)
+def test_options_that_look_like_something_else(answer, options, meaning):
+    assert read_choice(answer, options) == meaning
+
+
+def test_matches_choice():
+    assert matches_choice("[B]", "B", {"A": "cat", "B": "dog"}) and not matches_choice("A", "B", {"B": ""})
+    assert matches_choice("**Answer:** two", "2", {}) and not matches_choice("", "the", {})
+
+
+def test_a_class_is_named_by_the_whole_answer():
+    classes = ("tiger", "golden_retriever", "tench, Tinca tinca", "crane, bird", "crane, machine")
+    answers = [
+        "Tiger.",
+        "It is a golden retriever",
+        "tench",
+        "crane, bird",
+        "crane",
+        "tiger shark",
+        "It is not a tiger",
+    ]
+    assert [read_class(answer, classes) for answer in answers] == [*classes[:4], None, None, None]
