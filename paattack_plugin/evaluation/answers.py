@@ -1,14 +1,29 @@
-"""Keeping a victim's answers, so that none is asked for twice."""
+"""Keeping a victim's answers, so that none is asked for twice and scoring needs no model.
 
-from collections.abc import Callable, Iterable, Sequence
+Each image and answer length has one file. Version 2 appends JSON lines to it, in a folder for each victim.
+Version 1 kept an object of prompts and answers, in one folder for all.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
-from ..files import name_hash, sha256, write_json
-from ..images import open_image
+from ..files import errors_naming, name_hash, sha256
 from ..runs.folder import read_record
 from .tasks import Question, Task
-from .victims import TransformersVictim, Victim
+from .victims import Victim
+
+Version = tuple[int, ...]  # changes whenever a file does
+
+
+class Answer(NamedTuple):
+    prompt: str  # as the victim got it
+    text: str
 
 
 @dataclass(frozen=True)
@@ -17,43 +32,61 @@ class AnswerStore:
 
     root: Path
     victim_key: str
+    name: str = ""  # the victim's, while it is being asked
 
-    def answers(self, task: Task, image: Path) -> dict[str, str]:
-        return read_record(self._path(task, image)) or {}
+    @classmethod
+    def of(cls, root: Path, name: str, victim: Victim) -> "AnswerStore":
+        """This reads all of the victim's weights, so keep the result."""
+        return cls(root, f"v2-{name_hash(name, victim.identity())}", name)
 
-    def unanswered(self, task: Task, image: Path, questions: Sequence[Question]) -> list[str]:
-        known = self.answers(task, image)
-        return [prompt for prompt in dict.fromkeys(question.prompt for question in questions) if prompt not in known]
+    @property
+    def folder(self) -> Path:
+        return self.root / self.victim_key
 
-    def fill(
-        self,
-        victim: Victim,
-        task: Task,
-        work: Iterable[tuple[Path, Sequence[Question]]],
-        batch_size: int,
-        on_image: Callable[[], object],
-    ) -> None:
-        queue: list[tuple[Path, str]] = []
-        for image, questions in work:
-            queue += [(image, prompt) for prompt in self.unanswered(task, image, questions)]
-            while len(queue) >= batch_size:
-                self._ask(victim, task, queue[:batch_size])
-                del queue[:batch_size]
-            on_image()
-        if queue:
-            self._ask(victim, task, queue)
+    def answers(self, task: Task, image: Path, questions: Sequence[Question]) -> list[Answer | None]:
+        """In the questions' order, with None where there is no answer yet."""
+        if not re.fullmatch("v2-[0-9a-f]{32}", self.victim_key):
+            known = read_record(self.root / f"{self._file_key(task, image)}.json") or {}
+            return [Answer(q.prompt, known[q.prompt]) if q.prompt in known else None for q in questions]
+        path = self._path(task, image)
+        stored = _read(path, _version(path)) if path.exists() else {}
+        return [stored.get(_prompt_key(question.prompt)) for question in questions]
 
-    def _ask(self, victim: Victim, task: Task, batch: list[tuple[Path, str]]) -> None:
-        images, prompts = [open_image(image) for image, _ in batch], [prompt for _, prompt in batch]
-        limit = {"max_new_tokens": task.max_new_tokens} if isinstance(victim, TransformersVictim) else {}
-        answers = victim(images, prompts, **limit)
-        is_list = isinstance(answers, list | tuple) and len(answers) == len(batch)
-        if not (is_list and all(isinstance(answer, str) for answer in answers)):
-            raise TypeError(f"A victim must return a list of {len(batch)} strings, one a prompt; got {answers!r:.80}.")
-        for (image, prompt), answer in zip(batch, answers, strict=True):
-            write_json(self._path(task, image), {**self.answers(task, image), prompt: answer})
+    def add(self, task: Task, image: Path, question: Question, answer: Answer) -> None:
+        """Nothing is rewritten or synced: a line that a crash tears is passed over, and its question asked again."""
+        path = self._path(task, image)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with errors_naming(path), path.open("ab") as file:  # in one write, as processes may share a picture
+            file.write(f"\n{json.dumps([_prompt_key(question.prompt), *answer])}".encode())
 
     def _path(self, task: Task, image: Path) -> Path:
-        # With the name, two processes that hold copies of one photo do not write the same file.
-        key = name_hash(self.victim_key, task.max_new_tokens, image.name, sha256(image.read_bytes()))
-        return self.root / f"{key}.json"
+        return self.folder / f"{self._file_key(task, image)}.jsonl"
+
+    def _file_key(self, task: Task, image: Path) -> str:
+        return name_hash(self.victim_key, task.max_new_tokens, image.name, _file_hash(image, _version(image)))
+
+
+@lru_cache(maxsize=256)
+def _prompt_key(prompt: str) -> str:
+    """Of the task's prompt, which may list a thousand classes that a classifier is never sent."""
+    return name_hash(prompt)
+
+
+def _version(path: Path) -> Version:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@lru_cache(maxsize=1 << 20)
+def _file_hash(path: Path, _: Version) -> str:
+    return sha256(path.read_bytes())
+
+
+@lru_cache(maxsize=8)
+def _read(path: Path, _: Version) -> dict[str, Answer]:
+    stored = {}
+    for line in path.read_bytes().splitlines():
+        with suppress(ValueError, TypeError):
+            key, prompt, text = json.loads(line)
+            stored[key] = Answer(prompt, text)
+    return stored

@@ -1,0 +1,17 @@
+"""Victims: images and questions in, text out."""
+
+from .base import Victim, as_victim
+from .chat import ChatVictim
+from .classifiers import ClassifierVictim, ZeroShotVictim
+from .factory import make_victim
+from .generating import TransformersVictim
+
+__all__ = [
+    "ChatVictim",
+    "ClassifierVictim",
+    "TransformersVictim",
+    "Victim",
+    "ZeroShotVictim",
+    "as_victim",
+    "make_victim",
+]

@@ -1,0 +1,233 @@
+"""Image classifiers, trained or zero-shot, as victims that answer with a class's name."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from ...encoders import Encoder
+from ...execution.borrowing import borrowed
+from ...images import nearest_levels, to_pillow, to_tensor
+from ...optional import require
+from ...preprocessing.processors import differentiable, image_processor_of
+from ..tasks import Question
+from .class_names import Output, class_words, match_classes, outputs_of
+from .identity import described
+from .local import LocalVictim, placement, stock_processor
+
+Classes = tuple[str, ...]
+Template = str | Callable[[str], str]
+_TEXTS_AT_ONCE = 256
+_CLIP_VOCABULARY = 49408
+
+
+class _Classifying(LocalVictim):
+    def __init__(self, model: Any, processor: Any) -> None:
+        self.model = model
+        if not _is_timm(model) and not _is_open_clip(model):
+            self.processor = stock_processor(model) if processor is None else processor
+        self._memory: dict[Classes, Any] = {}  # what has been worked out for each list of classes
+
+    @abstractmethod
+    def _logits(self, inputs: dict[str, Any], classes: Classes) -> Tensor: ...
+
+    @abstractmethod
+    def _names(self, classes: Classes) -> list[str]:
+        """The answer that each logit stands for."""
+
+    def prompt(self, question: Question) -> str:
+        return ""
+
+    def facing(self, encoder: Encoder, keep_size: bool, photo: Image.Image) -> LocalVictim:
+        self._memory = {}  # the model may have been trained since
+        return super().facing(encoder, keep_size, photo)
+
+    def answer(self, images: list[Image.Image], questions: Sequence[Question], max_new_tokens: int) -> Sequence[str]:
+        classes = self._classes(questions)
+        names, rows = self._names(classes), [self._inputs(image) for image in images]
+        with torch.no_grad(), borrowed(self.model):
+            inputs = self._on_device({name: torch.cat([row[name] for row in rows]) for name in rows[0]})
+            return [names[index] for index in self._logits(inputs, classes).argmax(1).tolist()]
+
+    def loss(self, photo: Tensor, questions: Sequence[Question]) -> Tensor:
+        classes = self._classes(questions)
+        labels = [self._names(classes).index(question.references[0]) for question in questions]
+        with borrowed(self.model):
+            logits = self._logits(self._on_device(self._differentiable_inputs(photo)), classes)
+        return -logits[0].float().log_softmax(0)[labels].mean().to(photo.device)
+
+    def pixel_values(self, image: Image.Image) -> Tensor:
+        return self._inputs(image)["pixel_values"]
+
+    def _classes(self, questions: Sequence[Question]) -> Classes:
+        classes = questions[0].options
+        if not all(q.options == classes and q.references and q.references[0] in classes for q in questions):
+            raise ValueError(
+                f"{type(self.model).__name__} only classifies, so it takes --classes. For the other tasks, "
+                "name a vision-language model with --victim."
+            )
+        return classes
+
+    def _inputs(self, image: Image.Image) -> dict[str, Any]:
+        size = (image.height, image.width)
+        if self.processor is not None:
+            return dict(image_processor_of(self._processor_for(size))([image], return_tensors="pt"))
+        transform, only_normalises = self._transform(size)
+        return {"pixel_values": transform(to_tensor(image) if only_normalises else image)[None]}
+
+    def _differentiable_inputs(self, photo: Tensor) -> dict[str, Any]:
+        size = (photo.shape[2], photo.shape[3])
+        if self.processor is not None:
+            return differentiable(self._processor_for(size), photo)
+        smooth = self._transform(size)[0](photo[0])[None]
+        exact = self.pixel_values(to_pillow(nearest_levels(photo[0]))).to(smooth)
+        return {"pixel_values": exact + (smooth - smooth.detach())}
+
+    def _transform(self, size: tuple[int, int]) -> tuple[Any, bool]:
+        """timm's or open_clip's own, which takes a Pillow image or a tensor; and whether it only normalises."""
+        own_size, transform = (_timm_transform if _is_timm(self.model) else _open_clip_transform)(self.model)
+        if not self.keep_size and size == own_size:
+            return transform.transforms[-1], True
+        return transform, False
+
+
+class ClassifierVictim(_Classifying):
+    """A timm or transformers classifier. It answers with its top class, among all that it knows.
+
+    Arguments:
+        processor: a transformers model's image processor, if not the stock one.
+        labels: the name of each output, in order, if the model does not carry the names that you use.
+    """
+
+    def __init__(self, model: Any, processor: Any = None, labels: Sequence[str] | None = None) -> None:
+        if not is_classifier(model):
+            raise TypeError(f"{type(model).__name__} is no timm or transformers image classifier.")
+        super().__init__(model, processor)
+        self.labels = None if labels is None else list(labels)
+        if labels is not None and len(labels) != (count := len(outputs_of(model))):
+            raise ValueError(f"{type(model).__name__} has {count} outputs, and there are {len(labels)} labels.")
+
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "config": described(getattr(self.model, "pretrained_cfg", None))}
+
+    def _logits(self, inputs: dict[str, Any], classes: Classes) -> Tensor:
+        return self.model(inputs["pixel_values"]) if _is_timm(self.model) else self.model(**inputs).logits
+
+    def _names(self, classes: Classes) -> list[str]:
+        if classes not in self._memory:
+            outputs = outputs_of(self.model) if self.labels is None else list(map(Output, self.labels))
+            named = dict(zip(match_classes(classes, outputs, type(self.model).__name__), classes, strict=True))
+            self._memory[classes] = [
+                named.get(index, f"{output.label or index} (not among the classes)")
+                for index, output in enumerate(outputs)
+            ]
+        return self._memory[classes]
+
+
+class ZeroShotVictim(_Classifying):
+    """A CLIP, SigLIP or open_clip model, which picks the class whose text lies nearest to the image.
+
+    Arguments:
+        processor: a transformers model's whole processor, if not the stock one.
+        templates: each makes a sentence of a class's name. Their embeddings are averaged.
+        names: the words for classes whose own names are not, such as {"0": "airplane"}.
+        tokenizer: for an open_clip model that has a vocabulary of its own.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        processor: Any = None,
+        templates: Sequence[Template] = ("a photo of a {}.",),
+        names: Mapping[str, str] | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        if not is_zero_shot(model):
+            raise TypeError(f"{type(model).__name__} does not embed both images and text, as CLIP does.")
+        super().__init__(model, processor)
+        listed = [templates] if isinstance(templates, str) else templates
+        self.templates = [each if isinstance(each, str) else each("{}") for each in listed]
+        if not self.templates or not all("{}" in each for each in self.templates):
+            raise ValueError('Each template needs a {} for the class, as in "a photo of a {}.".')
+        self.names, self.tokenizer = dict(names or {}), tokenizer
+        if self.processor is not None and not hasattr(self.processor, "tokenizer"):
+            raise TypeError(f"A zero-shot victim needs its whole processor, not a {type(self.processor).__name__}.")
+        if _is_open_clip(model) and tokenizer is None and getattr(model, "vocab_size", None) != _CLIP_VOCABULARY:
+            raise ValueError("This model has its own vocabulary; pass tokenizer=open_clip.get_tokenizer(name).")
+
+    def may_change_unseen(self) -> bool:
+        return self.tokenizer is not None or super().may_change_unseen()
+
+    def _names(self, classes: Classes) -> list[str]:
+        return list(classes)
+
+    def _logits(self, inputs: dict[str, Any], classes: Classes) -> Tensor:
+        if classes not in self._memory:
+            self._memory[classes] = self._class_embeddings(classes)
+        if self.processor is None:
+            image = self.model.encode_image(inputs["pixel_values"])
+        else:
+            image = self.model.get_image_features(**inputs, return_dict=True).pooler_output
+        return self.model.logit_scale.float().exp() * F.normalize(image.float()) @ self._memory[classes].T
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _class_embeddings(self, classes: Classes) -> Tensor:
+        words = class_words([self.names.get(name, name) for name in classes])
+        texts = [template.replace("{}", word) for word in words for template in self.templates]
+        parts = [self._embed(texts[start : start + _TEXTS_AT_ONCE]) for start in range(0, len(texts), _TEXTS_AT_ONCE)]
+        return F.normalize(F.normalize(torch.cat(parts).float()).unflatten(0, (len(words), -1)).mean(1))
+
+    def _embed(self, texts: list[str]) -> Tensor:
+        if self.processor is None:
+            open_clip = require("open_clip", "open_clip")
+            tokenizer = self.tokenizer or open_clip.SimpleTokenizer(context_length=self.model.context_length)
+            return self.model.encode_text(tokenizer(texts).to(placement(self.model)[0]))
+        length = self.model.config.text_config.max_position_embeddings  # SigLIP reads the last position
+        tokens = self.processor.tokenizer(
+            texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
+        )
+        return self.model.get_text_features(**self._on_device(tokens), return_dict=True).pooler_output
+
+
+def is_classifier(model: nn.Module) -> bool:
+    if _is_timm(model):
+        return bool(getattr(model, "num_classes", 0))
+    with suppress(AttributeError):
+        model = model.get_base_model()  # type: ignore[operator]
+    return any("ForImageClassification" in kind.__name__ for kind in type(model).__mro__)
+
+
+def is_zero_shot(model: nn.Module) -> bool:
+    both = _is_open_clip(model) or (hasattr(model, "get_text_features") and hasattr(model, "get_image_features"))
+    return both and hasattr(model, "logit_scale")
+
+
+def _is_timm(model: nn.Module) -> bool:
+    return hasattr(model, "pretrained_cfg")
+
+
+def _is_open_clip(model: nn.Module) -> bool:
+    return hasattr(model, "encode_image") and hasattr(model, "encode_text")
+
+
+def _timm_transform(model: Any) -> tuple[tuple[int, ...], Any]:
+    from timm.data import create_transform, resolve_model_data_config
+
+    config = resolve_model_data_config(model)
+    # The configuration keeps the checkpoint's size when the model is built for another.
+    size = tuple(getattr(getattr(model, "patch_embed", None), "img_size", None) or config["input_size"][1:])
+    return size, create_transform(**{**config, "input_size": (3, *size)})
+
+
+def _open_clip_transform(model: Any) -> tuple[tuple[int, ...], Any]:
+    open_clip = require("open_clip", "open_clip")
+    size = model.visual.image_size
+    size = (size, size) if isinstance(size, int) else tuple(size)
+    config = open_clip.transform.PreprocessCfg(**{**open_clip.get_model_preprocess_cfg(model), "size": size})
+    return size, open_clip.transform.image_transform_v2(config, is_train=False)

@@ -1,0 +1,176 @@
+"""transformers' vision-language models as victims."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ...execution.borrowing import borrowed
+from ...images import content_hash, nearest_levels, to_pillow
+from ...optional import require
+from ...preprocessing.processors import differentiable
+from ..tasks import Question
+from .batching import collate, for_one_image
+from .dialects import BLIP_VQA, answer_start, dialect_of, is_encoder_decoder
+from .identity import version_1_digest
+from .local import LocalVictim, stock_processor
+from .teacher_forcing import Tokens, cross_entropy, spellings
+from .vision_cache import each_image_encoded_once, sum_over_one_image
+
+# A checkpoint's own settings apply even without sampling, unless each is turned off.
+_NO_PENALTIES = {
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty"), 1.0),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"), 0),
+    **dict.fromkeys(("min_new_tokens", "penalty_alpha", "guidance_scale", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("sequence_bias", "watermarking_config")),
+}
+_GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
+
+
+class TransformersVictim(LocalVictim):
+    """A transformers vision-language model behind its processor, decoding greedily in batches.
+
+    Arguments:
+        processor: its whole processor, as you configured it. By default the stock one, tiling included.
+    """
+
+    _memory: dict[str, Any] | None = None  # by image, the processor that holds its pixel values
+
+    def __init__(self, model: Any, processor: Any = None) -> None:
+        if not hasattr(model, "generate"):
+            raise TypeError(f"{type(model).__name__} writes no text; name a vision-language model as the victim.")
+        self.model = model
+        self.processor = stock_processor(model) if processor is None else processor
+        if not (hasattr(self.processor, "tokenizer") and hasattr(self.processor, "image_processor")):
+            raise TypeError(
+                f"A victim needs its whole processor, for text and images, not a {type(self.processor).__name__}."
+            )
+
+    def prompt(self, question: Question) -> str:
+        return dialect_of(self.model).prompt(question, type(self.model).__name__)
+
+    def answer(self, images: list[Image.Image], questions: Sequence[Question], max_new_tokens: int) -> Sequence[str]:
+        if type(self) is not TransformersVictim:  # a defence may work in place, on a picture that has other prompts
+            images = [image.copy() for image in images]
+        return self(images, [self.prompt(question) for question in questions], max_new_tokens=max_new_tokens)
+
+    def __call__(self, images: list[Image.Image], prompts: list[str], max_new_tokens: int = 20) -> list[str]:
+        if len(images) != len(prompts):
+            raise ValueError(f"Give one image for each prompt, not {len(images)} for {len(prompts)}.")
+        pads = dialect_of(self.model).pads
+        batches = defaultdict(list)
+        for index, prompt in enumerate(prompts):
+            batches[pads or len(self.processor.tokenizer(prompt)["input_ids"])].append(index)
+        answers: dict[int, str] = {}
+        with torch.no_grad(), self.remembering(), borrowed(self.model):
+            for batch in batches.values():
+                inputs = self._on_device(self.inputs([images[i] for i in batch], [prompts[i] for i in batch]))
+                tokens = self.model.generate(**inputs, **_GREEDY, **_NO_PENALTIES, max_new_tokens=max_new_tokens)
+                tokens = tokens[:, answer_start(self.model, inputs["input_ids"].shape[1]) :]
+                answers.update(zip(batch, self.processor.batch_decode(tokens, skip_special_tokens=True), strict=True))
+        return [answers[index].strip() for index in range(len(prompts))]
+
+    def inputs(self, images: list[Image.Image], prompts: list[str]) -> Any:
+        """The batch that `generate` gets."""
+        if not dialect_of(self.model).known:
+            processor = self._processor_for((images[0].height, images[0].width))
+            return self._processed(processor, images, prompts, padding=True, padding_side="left")
+        memory = {} if self._memory is None else self._memory
+        rows = []
+        for image, prompt in zip(images, prompts, strict=True):
+            if (key := content_hash(image)) not in memory:
+                memory[key] = for_one_image(self._processor_for((image.height, image.width)))
+            rows.append(self._processed(memory[key], [image], [prompt]))
+        batch = collate(rows, self.processor.tokenizer.pad_token_id or 0)
+        return require("transformers", "vlm").BatchFeature(batch)
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._memory is None and dialect_of(self.model).known:
+                self._memory = {}
+                stack.callback(delattr, self, "_memory")
+                stack.enter_context(each_image_encoded_once(self.model))
+            yield
+
+    def pixel_values(self, image: Image.Image) -> Tensor:
+        inputs = self._processed(self._processor_for((image.height, image.width)), [image], [""])
+        floats = (value for value in inputs.values() if isinstance(value, Tensor) and value.is_floating_point())
+        return inputs["pixel_values"] if "pixel_values" in inputs else next(floats)
+
+    def version_1_key(self, name: str) -> str | None:
+        """Version 1 asked as the paper's protocol does, but with penalties on, and never saw a defence or adapter."""
+        settings = getattr(self.model, "generation_config", None)
+        penalised = any(getattr(settings, key, None) not in (None, off) for key, off in _NO_PENALTIES.items())
+        adapted = hasattr(self.model, "peft_config") or self.may_change_unseen()
+        if self.keep_size or penalised or adapted or not dialect_of(self.model).marks_image:
+            return None
+        return version_1_digest(self.model)
+
+    def loss(self, photo: Tensor, questions: Sequence[Question]) -> Tensor:
+        """Each question counts the same, and so does each of its references."""
+        if any(getattr(type(self), name) is not getattr(TransformersVictim, name) for name in ("__call__", "inputs")):
+            raise TypeError(
+                f"{type(self).__name__} answers in its own way, so a white-box attack needs its own `loss`."
+            )
+        shares: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
+        for question in questions:
+            references = [reference.strip() for reference in question.references if reference.strip()]
+            for reference in references:
+                shares[self.prompt(question), spellings(question, reference)] += 1 / len(references) / len(questions)
+        if not shares:
+            raise ValueError("A white-box attack needs a reference answer for the image.")
+        image = to_pillow(nearest_levels(photo[0]))
+        processor = self._processor_for((image.height, image.width))
+        pixels = {k: v for k, v in differentiable(processor, photo).items() if getattr(v, "requires_grad", False)}
+        if photo.requires_grad and torch.is_grad_enabled() and not pixels:
+            raise TypeError(f"No gradient passes through {type(processor.image_processor).__name__}.")
+        processor = for_one_image(processor) if dialect_of(self.model).known else processor
+
+        def term(prompt: str, answers: tuple[str, ...], share: float) -> Tensor:
+            inputs = self._on_device({**self._processed(processor, [image], [prompt]), **pixels})
+            tokens = dict.fromkeys(self._tokens(prompt, answer) for answer in answers)
+            return share * cross_entropy(self.model, inputs, list(tokens))
+
+        with borrowed(self.model):
+            return sum_over_one_image(self.model, photo, (partial(term, *key, share) for key, share in shares.items()))
+
+    def _processed(self, processor: Any, images: list[Image.Image], prompts: list[str], **text_options: Any) -> Any:
+        texts = [self._templated(prompt) for prompt in prompts]
+        start = processor.tokenizer.bos_token
+        marks_image = dialect_of(self.model).marks_image
+        inputs = processor(
+            images=[[image] for image in images] if marks_image else images,
+            text=texts,
+            add_special_tokens=not (start and texts[0].startswith(start)),
+            return_tensors="pt",
+            **text_options,
+        )
+        inputs.pop("labels", None)  # PaliGemma's processor adds them
+        return inputs
+
+    def _templated(self, prompt: str, answer: str | None = None) -> str:
+        if not self.processor.chat_template:
+            mark = getattr(self.processor, "image_token", "") if dialect_of(self.model).marks_image else ""
+            return f"{mark}{prompt}" + ("" if answer is None else f" {answer}")
+        turns = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
+        if answer is not None:
+            turns.append({"role": "assistant", "content": [{"type": "text", "text": answer}]})
+        return self.processor.apply_chat_template(turns, add_generation_prompt=answer is None, tokenize=False)
+
+    def _tokens(self, prompt: str, answer: str) -> Tokens:
+        """The answer as it follows the prompt, with no end token: a model that only goes on talking is not wrong."""
+        encode = partial(self.processor.tokenizer.encode, add_special_tokens=False)
+        dialect = dialect_of(self.model)
+        if not prompt or dialect is BLIP_VQA or dialect.answer_type or is_encoder_decoder(self.model):
+            return tuple(encode(answer))  # it starts a sequence, or a line, of its own
+        whole = self._templated(prompt, answer)
+        ahead = whole[: whole.rindex(answer)]
+        tokens = encode(ahead + answer)
+        return tuple(tokens[len(commonprefix([tokens, encode(ahead)])) :])

@@ -1,0 +1,99 @@
+"""What the victims that run in this process share."""
+
+import copy
+import inspect
+from abc import abstractmethod
+from contextlib import suppress
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from ...encoders import Encoder
+from ...files import name_hash
+from ...optional import require
+from ...preprocessing.processors import TILING_SWITCHES, configured, image_processor_of, processor_size
+from .base import Victim
+from .identity import described, model_digest, processor_digest, runs_own_code
+
+
+class LocalVictim(Victim):
+    processor: Any = None  # transformers' own; None for timm and open_clip
+    keep_size = True  # False is the paper's protocol: an image of the encoder's size is only normalised
+
+    @abstractmethod
+    def pixel_values(self, image: Image.Image) -> Tensor:
+        """What this victim's preprocessing gives its vision tower."""
+
+    def identity(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name not in ("model", "processor", "_memory")}
+        return {
+            "classes": [_class_digest(kind) for kind in type(self).__mro__],
+            "settings": name_hash(described({**own, "keep_size": self.keep_size})),
+            "model": model_digest(self.model),
+            "processor": None if self.processor is None else processor_digest(self.processor),
+        }
+
+    def may_change_unseen(self) -> bool:
+        processors = [self.processor, getattr(self.processor, "image_processor", None)]
+        return runs_own_code(self, *self.model.modules(), *(each for each in processors if each is not None))
+
+    def facing(self, encoder: Encoder, keep_size: bool, photo: Image.Image) -> "LocalVictim":
+        if not self._has_tower_of(encoder):
+            return self
+        victim = self
+        if keep_size != self.keep_size:
+            victim = copy.copy(self)
+            victim.keep_size = keep_size
+        name = getattr(self.model, "name_or_path", "") or type(self.model).__name__
+        encoder.check_reads_as(photo, victim.pixel_values(photo), name)
+        return victim
+
+    def _has_tower_of(self, encoder: Encoder) -> bool:
+        if self.model is encoder.model:
+            return True
+        try:
+            weights = Encoder(self.model, processor=self.processor).identity(weights=True).weights
+        except (TypeError, ValueError):  # a tower that cannot be attacked is not the attacked one
+            return False
+        return encoder.has_weights(weights)
+
+    def _processor_for(self, size: tuple[int, int]) -> Any:
+        """The processor for an image of this height and width."""
+        if self.keep_size:
+            return self.processor
+        images = image_processor_of(self.processor)
+        if (own := processor_size(images)) is None and (merged := getattr(images, "merge_size", None)):
+            fits = not any(side % (merged * images.patch_size) for side in size)
+        else:
+            fits = size == own
+        switches = (*TILING_SWITCHES, *(("do_resize", "do_center_crop") if fits else ()))
+        return configured(self.processor, {name: False for name in switches if getattr(images, name, None)})
+
+    def _on_device(self, inputs: Any) -> dict[str, Any]:
+        device, dtype = placement(self.model)
+        return {
+            name: value.to(device, dtype if value.is_floating_point() else None) if isinstance(value, Tensor) else value
+            for name, value in inputs.items()
+        }
+
+
+def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """Where inputs go, and their dtype. Where accelerate holds the weights, it moves the inputs on."""
+    device = next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
+    return device, next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+
+
+def stock_processor(model: Any) -> Any:
+    if not getattr(model, "name_or_path", ""):
+        raise ValueError(f"This {type(model).__name__} was not loaded by name; pass its processor too.")
+    return require("transformers", "vlm").AutoProcessor.from_pretrained(model.name_or_path, trust_remote_code=False)
+
+
+def _class_digest(kind: type) -> str:
+    """With the source of a user's subclass, where Python still has it."""
+    if kind.__module__.partition(".")[0] not in ("paattack_plugin", "abc", "builtins"):
+        with suppress(OSError, TypeError):
+            return name_hash(kind.__qualname__, inspect.getsource(kind))
+    return kind.__qualname__
