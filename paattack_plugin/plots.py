@@ -54,7 +54,8 @@ def perturbation(clean: Tensor, adversarial: Tensor) -> Figure:
 def token_weights(image: Tensor, weights: Tensor, grid: tuple[int, int] | None = None) -> Figure:
     """Fig. 2d. `weights` is (stages, rows, columns), or (stages, N) in row order with its `grid`."""
     weights = weights if grid is None else weights.unflatten(-1, grid)
-    relative = weights.detach().cpu().float().numpy() * weights[0].numel()
+    weights = weights.detach().cpu().float()
+    relative = (weights / weights.mean((1, 2), keepdim=True)).numpy()
     height, width = image.shape[1:]
     figure, panels = _panels(1 + len(weights), image, extra_height=0.45)
     _show(panels[0], image, "Image")

@@ -17,7 +17,7 @@ from .text import embed_text, text_cosines
 
 def cluster_centres(tokens: Tensor, clusters: int) -> Tensor:
     """For each of a view's (N, d) tokens, the mean of its K-Means cluster."""
-    found = clustering._k_means(tokens.cpu().numpy(), min(clusters, len(tokens)), 0)
+    found = clustering.k_means(tokens.cpu().numpy(), min(clusters, len(tokens)), 0, torch.device("cpu"))
     labels = torch.from_numpy(found).to(tokens.device)
     members = (labels[:, None] == labels).float()
     return members @ tokens / members.sum(1, keepdim=True)

@@ -2,21 +2,32 @@
 
 import argparse
 
-from ..attacks import ATTACK_NAMES
+from ..choices import ATTACK_NAMES
 from ..files import printable
 from . import options
+
+
+def _reason_for_evaluate(attack: str) -> str | None:
+    reasons = {"apgd": "needs a task's answers", "vt": "needs a victim's captions", "standard": "is several attacks"}
+    return reasons.get(attack.partition("-")[0])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
     parser.add_argument("--eps", type=options.budget, default=4 / 255, help="the budget (default: 4/255)")
     parser.add_argument(
-        "--attack", choices=ATTACK_NAMES, default="pa", metavar="NAME", help="%(choices)s (default: pa)"
+        "--attack",
+        choices=(*ATTACK_NAMES, "standard"),
+        default="pa",
+        metavar="NAME",
+        help=f"{', '.join(name for name in ATTACK_NAMES if not _reason_for_evaluate(name))} (default: pa)",
     )
     options.add_attack_arguments(parser)
 
 
 def check(arguments: argparse.Namespace) -> None:
+    if reason := _reason_for_evaluate(arguments.attack):
+        raise ValueError(f"--attack {arguments.attack} {reason}; run it with `paattack evaluate`.")
     options.check_folder(arguments.images)
     options.check_attack_flags(arguments, [arguments.attack])
 
@@ -36,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         shards.on_leader(lambda: clean_sizes(sources, arguments.keep_size, arguments.max_side))
         prototypes = options.read_prototypes(arguments, [arguments.attack])
         model = options.load_models(arguments, [arguments.model], vision_only=True)[arguments.model]
-        encoder = options.make_encoder(arguments, model, prototypes)
+        encoder = options.make_encoder(arguments, model, prototypes, may_answer=False)
         failed = attack_files(
             make_attack(arguments.attack, encoder, prototypes, eps=arguments.eps, **options.attack_options(arguments)),
             sources,

@@ -11,12 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..attacks import needs_prototypes
-from ..attacks.pa import SELECTIONS, TOKEN_WEIGHTS
-from ..budget import whole_levels
-from ..checks import check_count, check_number, check_pixel_amount
-from ..encoders.loading import parse_model_name
-from ..execution.precision import PRECISIONS
+from ..checks import check_count, check_number, check_pixel_amount, whole_levels
+from ..choices import PRECISIONS, SELECTIONS, TOKEN_WEIGHTS, ignored_options, needs_prototypes, parse_model_name
 
 if TYPE_CHECKING:
     from torch import nn
@@ -183,6 +179,12 @@ def check_attack_flags(arguments: argparse.Namespace, attacks: Sequence[str]) ->
     """Refuse a flag that is missing, or that none of `attacks` would use."""
     if arguments.prototypes is None and (needy := [name for name in attacks if needs_prototypes(name)]):
         raise ValueError(f"{needy[0]} needs --prototypes FILE; build one with `paattack prototypes`.")
+    if arguments.target is None and (targeted := [name for name in attacks if name.startswith("m-attack")]):
+        raise ValueError(f"{targeted[0]} needs --target IMAGE, the image to imitate.")
+    given = [*_given_options(arguments), *(["prototypes"] if arguments.prototypes else [])]
+    if ignored := ignored_options(attacks, given):
+        flags = ", ".join(_FLAGS.get(name, f"--{name.replace('_', '-')}") for name in ignored)
+        raise ValueError(f"{flags} would have no effect on {', '.join(attacks)}; leave it out.")
 
 
 def attack_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -196,7 +198,7 @@ def attack_options(arguments: argparse.Namespace) -> dict[str, Any]:
         given["target"] = read_image(given["target"])
     if "surrogates" in given:
         device = shards.choose_device(arguments.device)
-        given["surrogates"] = [load_model(name, device) for name in given["surrogates"]]
+        given["surrogates"] = [load_model(name, device, vision_only=True) for name in given["surrogates"]]
     return given
 
 
@@ -219,17 +221,21 @@ def load_models(arguments: argparse.Namespace, names: Sequence[str], vision_only
 
     device = shards.choose_device(arguments.device)
     weights = arguments.victim_encoder and read_visual_weights(arguments.victim_encoder)
-    models = {name: load_model(name, device) for name in dict.fromkeys(names)}
+    models = {name: load_model(name, device, vision_only) for name in dict.fromkeys(names)}
     for model in models.values() if arguments.victim_encoder else ():
         load_visual_weights(model, weights)
     return models
 
 
-def make_encoder(arguments: argparse.Namespace, model: nn.Module, prototypes: Prototypes | None = None) -> Encoder:
-    """With the --processor settings. Its `processor` is the one to give the same model as a victim."""
-    from ..encoders import Encoder
+def make_encoder(
+    arguments: argparse.Namespace, model: nn.Module, prototypes: Prototypes | None = None, may_answer: bool = True
+) -> Encoder:
+    """With the --processor settings. If the model `may_answer`, `encoder.processor` is the one for that too."""
+    from ..encoders import Encoder, load_processor
 
-    encoder = Encoder(model, arguments.feature_layer)
+    needed = arguments.processor or (may_answer and hasattr(model, "generate"))
+    processor = load_processor(model, dict(arguments.processor)) if needed else None
+    encoder = Encoder(model, arguments.feature_layer, processor=processor)
     if prototypes is not None:
         prototypes.check_fits(encoder, weights=True)
     return encoder

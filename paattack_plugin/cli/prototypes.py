@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         if kept is not None:
             check_recipe(out, kept, recipe)
         model = options.load_models(arguments, [arguments.model], vision_only=True)[arguments.model]
-        encoder = options.make_encoder(arguments, model)
+        encoder = options.make_encoder(arguments, model, may_answer=False)
         if kept is not None:
             failed = shards.on_leader(lambda: check_same(out, kept, encoder, images, names))
         else:

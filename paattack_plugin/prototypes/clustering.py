@@ -51,7 +51,7 @@ def cluster(features: Any, k: int, pca_dim: int, seed: int, device: torch.device
     require_distinct(_count_distinct(features, k), k)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         scores = _principal_scores(features, pca_dim)
-        labels = _k_means(scores, k, seed, device)
+        labels = k_means(scores, k, seed, device)
         require_distinct(len(np.unique(labels)), k)
         centres = np.stack([scores[labels == label].mean(0) for label in range(k)])
         distances = np.linalg.norm(scores - centres[labels], axis=1)
@@ -130,7 +130,7 @@ def _centred_columns(features: Any) -> Iterator[Tensor]:
         yield columns.sub_(mean)
 
 
-def _k_means(scores: np.ndarray, k: int, seed: int, device: torch.device) -> np.ndarray:
+def k_means(scores: np.ndarray, k: int, seed: int, device: torch.device) -> np.ndarray:
     import faiss
 
     index = faiss.IndexFlatL2(scores.shape[1])

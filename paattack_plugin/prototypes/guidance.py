@@ -15,7 +15,8 @@ from torch.utils.data import IterableDataset
 
 from ..checks import check_batch, check_pixel_range
 from ..encoders import Encoder
-from ..images import as_viewed, content_hash, find_images, nearest_levels, open_image, to_pillow, to_tensor
+from ..execution.precision import tokens_per_batch
+from ..images import as_viewed, content_hash, find_images, nearest_levels, open_image, to_pillow
 from .sampling import Named, sample, sampled_loader, sampled_stream
 from .signatures import signature
 
@@ -84,10 +85,8 @@ def encode(
     images = iter(images)
     size = batch_size or 1  # until the first image shows how many tokens one has
     while batch := list(_next_batch(images, size)):
-        all_tokens = [
-            tuned.tokens((p if isinstance(p, Tensor) else to_tensor(tuned.frame(p)))[None])[0] for _, p in batch
-        ]
-        size = batch_size or max(1, 1600 // len(all_tokens[0]))
+        all_tokens = tuned.whole_tokens([picture for _, picture in batch])
+        size = batch_size or max(1, tokens_per_batch(tuned.device) // len(all_tokens[0]))
         for (name, picture), tokens in zip(batch, all_tokens, strict=True):
             image = to_pillow(nearest_levels(picture)) if isinstance(picture, Tensor) else picture
             features = F.normalize(tokens.float(), dim=-1).mean(0) if tuned.tower.size is None else tokens.float()

@@ -202,12 +202,21 @@ class Prototypes:
                 f"The prototypes were built for another encoder: they differ from it in {'; '.join(differences)}. "
                 "Rebuild them for this one with Prototypes.build or `paattack prototypes`."
             )
+        is_bare = self.encoder is None and not self.guidance
+        if is_bare and encoder.tower.is_openai_style_clip and encoder.feature_layer is None:
+            raise ValueError(
+                "A bare tensor does not say which tokens it was built from. The authors' are those before CLIP's "
+                "final norm, and this encoder is read after it. Use Encoder(model, feature_layer=-1) or "
+                "--feature-layer -1; or build prototypes with Prototypes.build."
+            )
 
     def differences(self, encoder: Encoder, *, normalization: bool = True, weights: bool = False) -> list[str]:
         """Between the encoder that they were built for and this one."""
         differences = []
         if self.encoder is not None:
-            differences = self.encoder.differences(encoder.identity(normalization=normalization, weights=weights))
+            differences = self.encoder.differences(encoder.identity(normalization=normalization))
+            if weights and (stored := self.encoder.weights) and not encoder.has_weights(stored):
+                differences.append(f"weights (fingerprint {stored[:12]} is not this encoder's)")
         tower, shape = encoder.tower, tuple(self.tokens.shape[1:])
         expected: tuple[int, ...] = (tower.width or shape[-1],)
         if len(shape) == 2 and tower.size is not None:

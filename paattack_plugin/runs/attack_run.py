@@ -12,11 +12,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from tqdm.auto import tqdm
 
 from ..attacks import EncoderAttack
-from ..budget import whole_levels
+from ..checks import whole_levels
 from ..execution.borrowing import module_modes
 from ..files import name_hash, printable, sha256
 from ..images import ImageError, encode_png, nearest_levels, open_image, to_pillow, to_tensor, to_uint8
@@ -58,9 +57,7 @@ def attack_files(
             images that have left it leave the manifest.
         cache: one for all the attacks and budgets on these sources.
     """
-    if getattr(attack, "needs_labels", False) and (
-        unlabelled := [name for name in sources if name not in (labels or {})]
-    ):
+    if attack.needs_labels and (unlabelled := [name for name in sources if name not in (labels or {})]):
         raise ValueError(f"{attack.attack} needs a label for each image, and {unlabelled[0]} has none.")
     with locked(out):
         sizes = shards.on_leader(lambda: clean_sizes(sources, keep_size, max_side))
@@ -109,8 +106,9 @@ class _Run:
         self.encoder = self.attack.encoder
         self.sources = sources
         self.dataset = dataset
-        self.labels = labels if getattr(attack, "needs_labels", False) else None
+        self.labels = labels if attack.needs_labels else None
         self.settings = run_settings(attack, keep_size, max_side)
+        self.batch_sizes: dict[tuple[int, int], int] = {}
         self.cache = cache or CleanCache(limit=0)
         self.view = name_hash(*(self.settings[name] for name in VIEW_SETTINGS))
 
@@ -138,10 +136,16 @@ class _Run:
 
             for _, same_size in itertools.groupby(readable(), lambda photo: photo.clean.image.size):
                 for first in same_size:
-                    size = self.attack.batch_size or self.encoder.batch_size(to_tensor(first.clean.image)[None])
+                    size = self._batch_size(first.clean.image.size)
                     batch = [first, *itertools.islice(same_size, size - 1)]  # noqa: B031
                     self._attack_batch(batch)
                     bar.update(len(batch))
+
+    def _batch_size(self, size: tuple[int, int]) -> int:
+        if size not in self.batch_sizes:  # finding it preprocesses a blank photo
+            blank = torch.empty(0, 3, size[1], size[0])
+            self.batch_sizes[size] = self.attack.batch_size or self.encoder.batch_size(blank)
+        return self.batch_sizes[size]
 
     def _inputs(self, name: str) -> dict[str, Any]:
         """The part of an image's row that, with the folder's settings, decides its result."""
@@ -162,18 +166,18 @@ class _Run:
     def _attack_batch(self, batch: list[_Photo]) -> None:
         attack = self.attack
         pixels = torch.stack([to_tensor(photo.clean.image) for photo in batch])
-        labels = [] if self.labels is None else [[self.labels[photo.name] for photo in batch]]
+        labels = None if self.labels is None else [self.labels[photo.name] for photo in batch]
         started = time.perf_counter()
-        result = attack.run(pixels, *labels)
+        result = attack.run(pixels, labels)
         all_levels = to_uint8(result.images.cpu(), pixels, attack.eps)
         seconds = (time.perf_counter() - started) / len(batch)
         with module_modes(self.encoder.model), self.encoder.tuned(attack.precision) as tuned:
             for index, (photo, levels) in enumerate(zip(batch, all_levels, strict=True)):
                 clean = photo.clean
                 if clean.tokens is None:
-                    clean = replace(clean, tokens=file_tokens(tuned, clean.image).cpu())
+                    clean = replace(clean, tokens=tuned.file_tokens(clean.image).cpu())
                 assert clean.tokens is not None
-                after = file_tokens(tuned, to_pillow(levels)).cpu()  # PNG is lossless: these are the file's pixels
+                after = tuned.file_tokens(to_pillow(levels)).cpu()  # PNG is lossless: these are the file's pixels
                 linf = int((levels.short() - nearest_levels(pixels[index])).abs().max())
                 row = {
                     "linf": linf / 255,
@@ -184,7 +188,7 @@ class _Run:
                     **photo.row,
                 }
                 maps = (
-                    None if result.stage_weights is None else view_maps(tuned, clean.image, result.stage_weights[index])
+                    None if result.stage_weights is None else tuned.view_maps(clean.image, result.stage_weights[index])
                 )
                 trace = {
                     "steps": result.steps,
@@ -193,11 +197,3 @@ class _Run:
                 }
                 self.dataset.add(photo.name, clean.png, encode_png(levels), row, trace)
                 self.cache.put(self.view, photo.row["source_sha256"], clean, self.dataset.clean(photo.name))
-
-
-def file_tokens(encoder: Any, image: Image.Image) -> torch.Tensor:
-    return encoder.tokens(to_tensor(image)[None])[0]
-
-
-def view_maps(encoder: Any, image: Image.Image, weights: torch.Tensor) -> Any:
-    return None, encoder.tower.to_grid(weights, encoder.grid(to_tensor(image)[None]))

@@ -56,6 +56,9 @@ class AdversarialDataset:
         for path, content in files.values():
             write_bytes(path, content)
 
+    def forget(self, name: str) -> None:
+        self._record_path(name).unlink()
+
     def is_done(self, name: str, expected: Mapping[str, Any]) -> bool:
         """Whether its files are whole, and its row has the `expected` values."""
         record = self.record(name)

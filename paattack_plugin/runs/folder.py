@@ -73,11 +73,7 @@ def _differences(old: Settings, new: Settings) -> Iterator[str]:
 
 def with_todays_fingerprint(old: Settings, encoder: Encoder) -> Settings:
     """The upgrade for settings that hold an encoder's identity."""
-    return (
-        {**old, "weights": encoder.identity(weights=True).weights}
-        if old["weights"] == encoder.identity(weights=True).weights
-        else old
-    )
+    return {**old, "weights": encoder.identity(weights=True).weights} if encoder.has_weights(old["weights"]) else old
 
 
 def claim(

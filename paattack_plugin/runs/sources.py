@@ -6,7 +6,7 @@ from pathlib import Path
 from PIL import ExifTags, Image
 
 from ..encoders import Encoder
-from ..images import MAX_PIXELS, _open
+from ..images import MAX_PIXELS, open_header
 
 MAX_ATTACKED_PIXELS = 26_000_000  # admits a 24 MP camera's photos
 
@@ -41,7 +41,7 @@ def _shrunk(size: tuple[int, int], max_side: int | None) -> tuple[int, int]:
 def _upright_size(path: Path) -> tuple[int, int]:
     """(0, 0) for a file that will be named and skipped when it is read."""
     try:
-        with _open(path) as image:
+        with open_header(path) as image:
             # Asked for EXIF that it has not met yet, Pillow decodes a whole PNG.
             turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             width, height = image.size
