@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..files import sha256, write_bytes
-from .rows import IMAGE, Row, as_list, text
+from .rows import IMAGE, Row, as_list, identifier
 from .tables import Table
 
 _SUFFIXES = {
@@ -97,7 +97,7 @@ def _held(row: Row) -> Any:
         value = value.get("bytes") or value.get("path")
     if isinstance(value, bytes | int) or hasattr(value, "getexif"):
         return value
-    name = text(str(value) if isinstance(value, Path) else value)
+    name = identifier(str(value) if isinstance(value, Path) else value)
     return _decoded(name) or name
 
 

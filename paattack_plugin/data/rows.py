@@ -4,6 +4,8 @@ import ast
 import json
 import numbers
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -37,6 +39,30 @@ def text(value: object) -> str:
         raise TypeError(f"expected text but found {value!r:.60}")
     # A table's column of whole numbers turns to floats once it has a gap.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def identifier(value: object) -> str:
+    """An id or a label. In a table's text too, 7.0 is 7."""
+    return re.sub(r"^([0-9]+)\.0+$", r"\1", text(value))
+
+
+def usual_spellings(names: Iterable[str], ignore_case: bool = True) -> dict[str, str]:
+    """The commonest way that each name is typed, across Unicode forms, spacing and a closing full stop."""
+    usual: dict[str, str] = {}
+    spellings = {}
+    for name, _ in Counter(names).most_common():
+        plain = " ".join(unicodedata.normalize("NFKC", name).split()).rstrip(".")
+        spellings[name] = usual.setdefault(plain.casefold() if ignore_case else plain, name)
+    return spellings
+
+
+def class_spellings(labels: Iterable[str]) -> dict[str, str]:
+    """Letter case is not guessed at: ImageNet's Cardigan is a dog, and its cardigan is not."""
+    spellings = usual_spellings(labels, ignore_case=False)
+    for name, other in usual_spellings(spellings.values()).items():
+        if name != other:
+            raise TypeError(f"the classes {other!r} and {name!r} differ only in case; spell them alike, or rename one")
+    return spellings
 
 
 def is_blank(value: object) -> bool:
@@ -91,7 +117,7 @@ class Row:
         if (value := self.get(*names)) is not None:
             return value
         if present := [name for name in names if self.has(name)]:
-            raise TypeError(f"its {present[0]} is empty")
+            raise TypeError(f'"{present[0]}" is empty')
         raise LayoutError(f'{self.place}: no "{names[0]}" among the columns {list_columns(self.header)}')
 
     def has(self, name: str) -> bool:

@@ -71,7 +71,7 @@ def test_tables_as_spreadsheets_save_them(content, tmp_path):
             'no "question" among the columns "photo", "frage", "antwort".*expects',
         ),
         ("x;y\n1;2", 'no "image" among the columns "x", "y".*expects rows with "image"'),
-        (TABLE + "c.png, ,yes", "line 4: its question is empty"),
+        (TABLE + "c.png, ,yes", 'line 4: "question" is empty'),
         (TABLE + "c.png,Is it?,maybe", "line 4: its label is 'maybe'"),
         (TABLE + "c.png,A dog, or a cat?,yes", "line 4.*4 cells under 3 columns"),
         (TABLE + 'c.png,"A dog?,yes\nd.png,A cat?,no', "line 4: not a valid table"),
@@ -142,3 +142,24 @@ def test_files_are_splits_and_shards_are_not(tmp_path):
         Pope(*saved("w/0.parquet", "w/1.parquet", question_id=1))
     with pytest.raises(ValueError, match="given twice"):
         Pope(*saved("again.csv") * 2)
+
+
+def test_an_empty_caption_is_an_error_only_where_the_image_has_no_other(tmp_path):
+    assert read(tmp_path, "image,caption\na.png,\na.png,a dog", Captions)[0].references == ("a dog",)
+    with pytest.raises(ValueError, match=r"every caption of the image b\.png is empty"):
+        read(tmp_path, "image,caption\nb.png,\na.png,a dog", Captions)
+
+
+def test_ids_and_labels_that_a_table_turned_to_floats(tmp_path):
+    floats = read(tmp_path, "image_id,label\n11.0,3.0\n12.00,10.0", Classes)
+    assert floats == read(tmp_path, "image_id,label\n11,3\n12,10", Classes)
+
+
+def test_one_name_typed_in_several_ways():
+    typed = ["caf\u00e9", "cafe\u0301", "caf\u00e9.", "\uff43af\u00e9", "tea"]
+    rows = [{"image": 1, "label": label, "split": split} for label, split in zip(typed, "aaAbb", strict=True)]
+    questions = Classes(rows).questions
+    assert [each.references[0] for each in questions] == [typed[0]] * 4 + ["tea"]
+    assert [each.split for each in questions] == list("aaabb")
+    with pytest.raises(ValueError, match="'tea' and 'Tea' differ only in case"):
+        Classes([*rows, {"image": 1, "label": "Tea"}])

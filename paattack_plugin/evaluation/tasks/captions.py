@@ -20,15 +20,15 @@ class Captions(RowTask):
     has_ids = False
 
     def ask(self, table: Table, row: Row, image: str | int) -> Question:
-        given = row.numbered("caption", "reference") or row.need("caption", *_CAPTION)
+        given = row.numbered("caption", "reference") or row.get("caption", *_CAPTION)
+        if given is None:
+            given = [] if any(map(row.has, _CAPTION)) else row.need("caption")
         is_caption = isinstance(given, str) and not re.match(r"\s*\[\s*['\"{\]]", given)  # "[sic] a dog [sic]"
         listed = [given] if is_caption or (many := as_list(given)) is None else many
         texts = [
             text(Row.of(each, 0, row.place).need("raw", *_CAPTION) if isinstance(each, dict) else each)
             for each in listed
         ]
-        if not any(texts):
-            raise TypeError("its captions are empty")
         return Question(image, PROMPT, tuple(filter(None, texts)), bare="")
 
     def read_table(self, table: Table) -> Iterable[Question]:
@@ -39,6 +39,8 @@ class Captions(RowTask):
             if earlier := merged.get((each.split, str(each.image))):
                 each = replace(each, references=earlier.references + each.references)
             merged[each.split, str(each.image)] = each
+        if lacking := [each.image for each in merged.values() if not each.references]:
+            raise TypeError(f"every caption of the image {lacking[0]} is empty")
         return merged.values()
 
     def _read_nested(self, table: Table) -> Iterator[Question]:

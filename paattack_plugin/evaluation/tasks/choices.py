@@ -6,7 +6,7 @@ from ...data.rows import ANSWER, QUESTION, Row, as_list, is_blank, text
 from ...data.tables import Table
 from ...metrics import is_unreadable, matches_short_answer, normalize_answer, read_choice
 from .question import Answered, Question
-from .row_task import RowTask, optional_text
+from .row_task import RowTask
 
 INSTRUCTION = "Answer with the letter of the correct option."
 _LABEL_STYLES = (r"\({}\)", r"\[{}\]", r"{}\.(?=\s)", r"{}\)", r"{}:")
@@ -23,8 +23,8 @@ class Choices(RowTask):
         question, answer = text(row.need(*QUESTION)), row.need(*ANSWER)
         listed = _listed_options(row)
         options = _without_labels(listed) or _inline_options(question)
-        if hint := optional_text(row, "hint"):
-            question = f"Hint: {hint}\n{question}"
+        if hint := row.get("hint"):
+            question = f"Hint: {text(hint)}\n{question}"
         if listed:
             question = "\n".join([question, *map("{}. {}".format, ascii_uppercase, listed)])
         may_be_index = bool(listed) and not (row.typed and isinstance(answer, str))

@@ -2,11 +2,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...data.rows import ANSWER, SPLIT, LayoutError, Row, column_key, text
+from ...data.rows import ANSWER, SPLIT, LayoutError, Row, class_spellings, column_key, identifier
 from ...data.tables import Source, Table, find_shards
 from ...metrics import read_class
 from .question import Answered, Question
-from .row_task import RowTask, optional_text
+from .row_task import RowTask, optional_id
 
 QUESTION = "What is the main subject of this image?"
 _LABEL = ("label", "class", "class_name", "label_name", "class_id", "fine_label", *ANSWER, "category")
@@ -28,7 +28,7 @@ class Classes(RowTask):
         return _with_classes(_read_folder(self.folder))
 
     def ask(self, table: Table, row: Row, image: str | int) -> Question:
-        label = text(row.need(*_LABEL))
+        label = identifier(row.need(*_LABEL))
         names = table.class_names.get(column_key(row.column(*_LABEL)), ())
         if label.startswith("-") and label[1:].isdecimal():
             raise TypeError(f"its label is {label}, as in a test split with no labels")
@@ -39,7 +39,7 @@ class Classes(RowTask):
         return Question(image, "", (label,), options=names)
 
     def split_of(self, row: Row) -> str:
-        return optional_text(row, *(name for name in SPLIT if name != row.column(*_LABEL)))
+        return optional_id(row, *(name for name in SPLIT if name != row.column(*_LABEL)))
 
     def tally(self, answered: Answered) -> dict[str, list[float]]:
         return {
@@ -74,7 +74,10 @@ def _with_classes(questions: Sequence[Question]) -> list[Question]:
     given = {id(question.options): question.options for question in questions}.values()
     if len(set(given)) > 1:
         raise TypeError("the files have different lists of classes")
-    classes = questions[0].options or _in_order(question.references[0] for question in questions)
+    if not (classes := questions[0].options):
+        spelled = class_spellings(question.references[0] for question in questions)
+        questions = [replace(each, references=(spelled[each.references[0]],)) for each in questions]
+        classes = _in_order(spelled.values())
     if len(classes) < 2:
         raise TypeError(f"every image has the class {classes[0]!r:.60}, so there is nothing to choose from")
     prompt = f"{QUESTION}\nAnswer with one of these names: {'; '.join(classes)}"

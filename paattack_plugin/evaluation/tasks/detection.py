@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...data.rows import LayoutError, Row, as_list, text
+from ...data.rows import LayoutError, Row, as_list, class_spellings, text
 from ...data.tables import Source, Table, entries
 from ...metrics.detection import SCALE, Box, Matches, coco_precision, read_boxes, resampled_precision
 from ...optional import require
@@ -49,9 +49,11 @@ class Detection(RowTask):
             questions = list(_read_coco(table))
         else:
             boxes: dict[tuple[str, str], list[Box]] = defaultdict(list)
-            for each in super().read_table(table):
-                boxes[each.split, str(each.image)] += each.boxes
-            classes = tuple(sorted({box.label for found in boxes.values() for box in found}))
+            rows = list(super().read_table(table))
+            spelled = class_spellings(each.boxes[0].label for each in rows)
+            for each in rows:
+                boxes[each.split, str(each.image)] += [box._replace(label=spelled[box.label]) for box in each.boxes]
+            classes = tuple(sorted(set(spelled.values())))
             questions = [
                 Question(image, "", (), options=classes, split=split, boxes=tuple(found), id=next(self._row_ids))
                 for (split, image), found in boxes.items()

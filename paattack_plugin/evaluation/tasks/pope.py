@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...data.rows import ANSWER, QUESTION, Row, text
+from ...data.rows import ANSWER, QUESTION, Row, identifier, text
 from ...data.tables import Table
 from ...metrics import f1_score, is_yes, read_yes_no
 from .question import Answered, Question
@@ -19,7 +19,7 @@ class Pope(RowTask):
     layout = 'rows with "image", "question" (or "text") and an "answer" (or "label") of yes or no'
 
     def ask(self, table: Table, row: Row, image: str | int) -> Question:
-        question, label = text(row.need(*QUESTION)), text(row.need("label", *ANSWER))
+        question, label = text(row.need(*QUESTION)), identifier(row.need("label", *ANSWER))
         if (reference := _LABELS.get(label.lower().rstrip("."))) is None:
             raise TypeError(f"its label is {label!r:.60}")
         return Question(image, f"{question}\n{INSTRUCTION}", (reference,), bare=question)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
-from ...data.rows import ID, SPLIT, LayoutError, Row, text
+from ...data.rows import ID, SPLIT, LayoutError, Row, identifier, text, usual_spellings
 from ...data.tables import Source, Table, open_tables, split_names
 from .question import Question
 from .task import Task
@@ -35,11 +35,19 @@ class RowTask(Task):
             if not found:
                 raise LayoutError(f"{table} holds no questions")
             parts.setdefault(name, []).extend(found)
+        spelled = usual_spellings(each.split for found in parts.values() for each in found)
+        for found in parts.values():
+            found[:] = (
+                each if each.split == spelled[each.split] else replace(each, split=spelled[each.split])
+                for each in found
+            )
         # A file's categories are the splits, unless they recur in another file.
         recurring = Counter(split for found in parts.values() for split in {each.split for each in found})
         by_file = max(recurring.values(), default=0) > 1
         questions = [
-            replace(each, split="/".join(filter(None, [name, each.split]))) if by_file or not each.split else each
+            replace(each, split="/".join(filter(None, [name, each.split])))
+            if name and (by_file or not each.split)
+            else each
             for name, found in parts.items()
             for each in found
         ]
@@ -53,9 +61,9 @@ class RowTask(Task):
         for row in table.rows():
             with blame(table, row):
                 image = self.pictures.image_of(table, row)
-                own_id = optional_text(row, *ID) if self.has_ids else ""
+                own_id = optional_id(row, *ID) if self.has_ids else ""
                 questions.append(replace(self.ask(table, row, image), split=self.split_of(row), id=own_id))
-                if image in self.pictures and (index := optional_text(row, "index")):
+                if image in self.pictures and (index := optional_id(row, "index")):
                     pictures_by_index[index] = image
         # VLMEvalKit stores a picture once, and its other rows give that row's index.
         return [
@@ -65,7 +73,7 @@ class RowTask(Task):
 
     def split_of(self, row: Row) -> str:
         value = row.get(*SPLIT)
-        return ", ".join(map(text, value)) if isinstance(value, list) else optional_text(row, *SPLIT)
+        return ", ".join(map(text, value)) if isinstance(value, list) else optional_id(row, *SPLIT)
 
 
 @contextmanager
@@ -81,9 +89,9 @@ def blame(table: Table, row: Row | None = None) -> Iterator[None]:
         raise LayoutError(f"{table}, {row.place}: {error}" if row else f"{table}: {error}") from error
 
 
-def optional_text(row: Row, *names: str) -> str:
+def optional_id(row: Row, *names: str) -> str:
     value = row.get(*names)
-    return "" if value is None else text(value)
+    return "" if value is None else identifier(value)
 
 
 def by_id(table: Table, rows: Iterable[Row], column: str, value: Callable[[Row], Value]) -> dict[str, Value]:

@@ -7,10 +7,11 @@ from ...data.rows import ANSWER, QUESTION, LayoutError, Row, as_list, column_key
 from ...data.tables import Table, entries
 from ...metrics import is_unreadable, normalize_answer, normalize_text_vqa, vqa_accuracy
 from .question import Answered, Question
-from .row_task import RowTask, blame, by_id, has_fields
+from .row_task import RowTask, blame, by_id, has_fields, optional_id
 
 INSTRUCTION = "Answer the question using a single word or phrase."
 TEXT_VQA = "textvqa"
+_Answers = tuple[str, tuple[str, ...]]  # the image id, if given, and what people answered
 
 
 class Vqa(RowTask):
@@ -29,9 +30,9 @@ class Vqa(RowTask):
         question_files = [table for table in tables if table not in answer_files]
         if answer_files and not any(has_fields(table, "questions") for table in question_files):
             raise LayoutError(f"{answer_files[0]} holds answers, and its file of questions is not given")
-        answers: dict[str, Row] = {}
+        answers: dict[str, _Answers] = {}
         for table in [*answer_files, *(each for each in tables if has_fields(each, "questions", "annotations"))]:
-            found = by_id(table, entries(table.document, "annotations"), "question_id", lambda row: row)
+            found = by_id(table, entries(table.document, "annotations"), "question_id", _image_and_answers)
             if twice := found.keys() & answers.keys():
                 raise LayoutError(f"{table}: the question_id {min(twice)} is in another file too")
             answers |= found
@@ -70,14 +71,18 @@ def _has_questions(table: Table) -> bool:
     return has_fields(table, "questions") or bool(first and first.column(*QUESTION))
 
 
-def _with_answers(table: Table, rows: dict[str, Row], answers: dict[str, Row]) -> Iterator[dict[str, object]]:
+def _image_and_answers(row: Row) -> _Answers:
+    return optional_id(row, "image_id"), _answers(row)
+
+
+def _with_answers(table: Table, rows: dict[str, Row], answers: dict[str, _Answers]) -> Iterator[dict[str, object]]:
     for key, row in rows.items():
         if key in answers:
+            image, texts = answers[key]
             with blame(table, row):
-                images = {text(image) for each in (row, answers[key]) if (image := each.get("image_id")) is not None}
-                if len(images) > 1:
+                if image and optional_id(row, "image_id") not in ("", image):
                     raise TypeError(f"the question_id {key} is about another image in the annotations")
-            yield {**row.cells, "answers": answers[key].get("answers")}
+            yield {**row.cells, "answers": texts}
 
 
 def _answers(row: Row) -> tuple[str, ...]:
@@ -88,7 +93,7 @@ def _answers(row: Row) -> tuple[str, ...]:
         if len(listed) == 1 and len(re.findall(r",(?!\d{3})", listed[0])) > 1:
             raise TypeError(f'commas in {given!r:.60} may part answers or belong to one; write ["first", "second"]')
     texts = tuple(
-        text(Row.of(each, 0, row.place).cells.get("answer") if isinstance(each, dict) else each)
+        text(each.get("answer", each) if isinstance(each, dict) else each)
         for each in ([given] if listed is None else listed)
     )
     if not any(texts):
