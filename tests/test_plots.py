@@ -19,6 +19,12 @@ def test_weights_lie_over_the_image_for_any_grid():
     assert list(heat.get_extent()) == [-0.5, 39.5, 23.5, -0.5]
 
 
+def test_the_stages_share_one_colour_scale(x):
+    weights = torch.stack([torch.full((16,), 1 / 16), torch.eye(16)[3]])
+    first, second = (panel.images[1] for panel in plots.token_weights(x[0], weights, (4, 4)).axes[1:3])
+    assert first.get_clim() == second.get_clim() == (0, 16)
+
+
 def test_objective_marks_the_stage_boundaries(vit, prototypes, x):
     result = PAAttack(vit, prototypes, steps=(2, 3, 1)).run(x)
     lines = plots.objective(result.objective, result.steps).axes[0].lines

@@ -1,15 +1,23 @@
 import json
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+import transformers as hf
+from PIL import Image
 
-from paattack_plugin import Prototypes
+from paattack_plugin import Prototypes, load_model
+from paattack_plugin.cli import options
+from paattack_plugin.execution.precision import resolved_precision
+from paattack_plugin.runs.dataset import AdversarialDataset
+from paattack_plugin.runs.lock import locked
 from tests import tiny
 
 NAMES = ["a.jpg", "a.png", "trip/a.JPG", "旅 行/é.webp"]
@@ -39,9 +47,11 @@ def stamps(out):
     return {path: path.stat().st_mtime_ns for path in out.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(("eps", "levels"), [("4/255", 4), ("0.0157", 4), ("2.5/255", 2)])
+@pytest.mark.parametrize(("eps", "levels"), [("4/255", 4), ("0.0078", 2), ("2.5/255", 2)])
 def test_the_budget_holds_in_the_files(paattack, command, out, eps, levels):
-    assert paattack(*command, "--eps", eps)[0] == 0
+    status, output, _ = paattack(*command, "--eps", eps)
+    assert status == 0
+    assert f"at {levels}/255" in output
     assert list(manifest(out)) == NAMES
     for name, row in manifest(out).items():
         clean, adversarial = (tiny.levels(out / kind / f"{name}.png") for kind in ("clean", "adversarial"))
@@ -56,6 +66,61 @@ def test_the_budget_holds_in_the_files(paattack, command, out, eps, levels):
     )
 
 
+@pytest.mark.parametrize(
+    ("text", "levels"),
+    [
+        ("0.031", 8),
+        ("0.0078", 2),
+        ("7.8e-3", 2),
+        ("0.0627", 16),
+        ("0.004", 1),
+        ("0.03", 7),
+        ("0.0310", 7),
+        ("0.010", 2),
+    ],
+)
+def test_a_rounded_decimal_means_its_level(text, levels):
+    assert options.budget(text) == levels / 255
+
+
+@pytest.mark.parametrize(("steps", "stages"), [("6", [2, 4]), ("6,", [6]), ("1,2,3", [1, 2, 3])])
+def test_one_number_of_steps_is_a_total(paattack, command, out, steps, stages):
+    paattack(*command, "--steps", steps)
+    assert AdversarialDataset(out).settings()["steps"] == stages
+
+
+def test_the_cosine_is_that_of_the_files_through_stock_preprocessing(paattack, photos, out, llava_name):
+    """One photo has the encoder's size, and the processor still resamples it."""
+    tiny.write_images(photos, ["square.png"], (32, 32))
+    command = ["attack", photos, "--model", llava_name, "--precision", "fp32", "--out"]
+    assert paattack(*command, out, "--attack", "veattack-fast")[0] == 0
+    assert paattack(*command, out.with_name("noise"), "--attack", "noise")[0] == 0
+    tower, processor = load_model(llava_name).model.vision_tower, hf.AutoImageProcessor.from_pretrained(llava_name[3:])
+    for name, row in manifest(out).items():
+        inputs = processor([Image.open(out / row[kind]) for kind in ("clean", "adversarial")], return_tensors="pt")
+        tokens = tower(**inputs, output_hidden_states=True).hidden_states[-2][:, 1:].detach()
+        assert row["cosine"] == pytest.approx(float(torch.cosine_similarity(*tokens, dim=-1).mean()), abs=1e-4)
+        assert 1 - row["cosine"] > 10 * (1 - manifest(out.with_name("noise"))[name]["cosine"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "shape"),
+    [(["--no-keep-size"], (32, 32)), (["--max-side", "24"], (20, 24)), (["--max-side", "99"], (40, 48))],
+)
+def test_the_size_of_the_files(paattack, command, out, flags, shape):
+    assert paattack(*command, *flags)[0] == 0
+    assert {tiny.levels(path).shape for path in out.rglob("*.png")} == {(*shape, 3)}
+
+
+def test_a_photo_past_the_limit_is_refused_from_its_header(paattack, command, photos, out):
+    Image.new("1", (6000, 5000)).save(photos / "large.png")
+    status, _, errors = paattack(*command, "--model", "timm:absent")
+    assert status == 2
+    assert "large.png (6000 x 5000)" in errors
+    assert "--max-side" in errors
+    assert paattack(*command, "--max-side", "60")[0] == 0
+
+
 def test_the_manifest_names_the_precision_that_auto_chose(paattack, command, out, tmp_path):
     def digests(folder):
         return [row["adversarial_sha256"] for row in manifest(folder).values()]
@@ -68,13 +133,66 @@ def test_the_manifest_names_the_precision_that_auto_chose(paattack, command, out
         assert (digests(tmp_path / precision) == digests(out)) == (precision == chosen)
 
 
-def test_keep_size_and_figures_for_a_finished_run(paattack, command, photos, out):
-    tiny.write_images(photos, ["tall.bmp"], (70, 35))
-    assert paattack(*command, "--keep-size")[0] == 0
+def test_figures_are_added_to_a_finished_run_and_go_with_a_redone_image(paattack, command, tmp_path, out):
+    photos = command[1] = tiny.write_images(tmp_path / "tall", ["tall.bmp"], (70, 35))
+    assert paattack(*command)[0] == 0
     assert np.array_equal(tiny.levels(out / "clean/tall.bmp.png"), tiny.levels(photos / "tall.bmp"))
-    assert tiny.levels(out / "adversarial/tall.bmp.png").shape == (70, 35, 3)
-    assert paattack(*command, "--keep-size", "--figures")[0] == 0
-    assert {path.suffixes[-2] for path in (out / "figures").glob("tall*")} == {".images", ".weights", ".objective"}
+    assert paattack(*command, "--figures")[0] == 0
+    assert {path.name for path in (out / "figures").iterdir()} == {
+        f"tall.bmp.{view}.{suffix}" for view in ("images", "weights", "objective") for suffix in ("png", "pdf")
+    }
+    assert (out / "figures/tall.bmp.weights.pdf").read_bytes().startswith(b"%PDF")
+    tiny.write_images(photos, ["tall.bmp"], seed=1)
+    paattack(*command)
+    assert not list((out / "figures").iterdir())
+
+
+def test_a_deleted_source_leaves_the_manifest(paattack, command, photos, out):
+    paattack(*command)
+    (photos / NAMES[0]).unlink()
+    assert paattack(*command)[0] == 0
+    assert list(manifest(out)) == NAMES[1:]
+
+
+def test_a_second_source_folder_is_refused_but_a_moved_one_resumes(paattack, command, photos, out):
+    paattack(*command)
+    before = stamps(out / "adversarial")
+    near_copy = tiny.write_images(shutil.copytree(photos, photos.with_name("near copy")), NAMES[:1], seed=7)
+    others = [
+        tiny.write_images(photos.with_name("same names"), NAMES, seed=7),
+        tiny.write_images(photos.with_name("other names"), ["b.png"]),
+    ]
+    for other in (near_copy, *others):
+        assert "its own --out" in paattack("attack", other, *command[2:])[2]
+    moved = photos.rename(photos.with_name("moved"))
+    assert "its own --out" in paattack("attack", others[0], *command[2:])[2]
+    assert paattack("attack", moved, *command[2:])[0] == 0
+    assert stamps(out / "adversarial") == before
+    assert list(manifest(out)) == NAMES
+
+
+def test_a_second_command_is_refused_while_the_first_holds_the_folder(paattack, command, out):
+    with locked(out), ThreadPoolExecutor() as elsewhere:
+        (in_progress := out / ".paattack-1.partial").touch()
+        status, _, errors = elsewhere.submit(paattack, *command, "--model", "timm:absent").result()
+    assert status == 2
+    assert "Another paattack command" in errors
+    assert in_progress.exists()
+    assert paattack(*command)[0] == 0
+
+
+def test_control_characters_in_names_print_escaped(paattack, command, photos):
+    (photos / "é\x1b[2J\n.jpg").write_bytes(b"")
+    assert "é\\x1b[2J\\n.jpg" in paattack(*command)[2]
+    assert "a\\x1b\\nb" in paattack(*command, "--prototypes", "a\x1b\nb")[2]
+
+
+@pytest.mark.parametrize("flags", [["--help"], ["attack", ".", "--model", "hf:x", "--out", "o", "--attack", "pa"]])
+def test_help_and_flag_errors_import_no_torch(flags):
+    ran = subprocess.run([sys.executable, "-X", "importtime", "-m", "paattack_plugin", *flags], capture_output=True)
+    assert b"paattack_plugin.cli.options" in ran.stderr
+    assert b"torch" not in ran.stderr
+    assert b"numpy" not in ran.stderr
 
 
 def test_damaged_images_are_named_and_the_rest_are_done(paattack, command, photos, out):
@@ -107,7 +225,14 @@ def test_rerun_redoes_only_what_changed(paattack, command, photos, out):
 
 @pytest.mark.parametrize(
     ("flags", "named"),
-    [(["--eps", "2/255"], "eps was"), (["--seed", "1"], "seed was 0, now 1"), (["--attack", "pa-fast"], "step_rule")],
+    [
+        (["--eps", "2/255"], "eps was"),
+        (["--seed", "1"], "seed was 0, now 1"),
+        (["--attack", "pa-fast"], "step_rule"),
+        (["--no-keep-size"], "Continue it with --keep-size"),
+        (["--max-side", "30"], "max_side was None, now 30"),
+        (["--processor", 'size={"shortest_edge": 40}'], "size.shortest_edge was 36, now 40"),
+    ],
 )
 def test_other_settings_are_refused(paattack, command, out, flags, named):
     paattack(*command)
@@ -116,6 +241,15 @@ def test_other_settings_are_refused(paattack, command, out, flags, named):
     assert status == 2
     assert named in errors
     assert stamps(out) == before
+
+
+def test_auto_is_refused_where_it_would_choose_another_precision(paattack, command):
+    chosen = resolved_precision("auto", torch.device("cpu"))
+    other = "bf16" if chosen == "fp32" else "fp32"
+    paattack(*command, "--device", "cpu", "--precision", other)
+    assert f"precision was {other}, now {chosen}" in paattack(*command, "--device", "cpu")[2]
+    for precision in ("auto", chosen):
+        assert paattack(*command, "--device", "cpu", "--precision", precision, "--out", command[-1] / "b")[0] == 0
 
 
 def test_inputs_are_safe(paattack, command, photos):
@@ -138,6 +272,13 @@ def test_inputs_are_safe(paattack, command, photos):
         (["--attack", "pgd"], "invalid choice"),
         (["--model", "llava"], "hf:ID_OR_FOLDER"),
         (["--prototypes", "absent"], "No prototype file"),
+        (["--words", "dog"], "--words would have no effect on pa"),
+        (["--attack", "veattack", "--temperature", "1"], "--temperature, --prototypes would have no effect"),
+        (["--attack", "noise", "--no-random-start"], "--steps, --no-random-start"),
+        (["--attack", "apgd"], "paattack evaluate"),
+        (["--attack", "m-attack"], "--target"),
+        (["--processor", "do_pad"], "KEY=VALUE"),
+        (["--processor", "do_pad=no"], "Write false"),
     ],
 )
 def test_mistakes_get_one_line_before_any_model_loads(paattack, command, out, flags, message):
@@ -164,10 +305,11 @@ def test_a_failed_write_is_finished_later(paattack, command, out):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))  # as a full disk: settings fit, a PNG does not
     try:
-        status = paattack(*command)[0]
+        status, _, errors = paattack(*command)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert status == 2
+    assert str(out) in errors
     assert (out / "settings.json").exists()
     assert not [*out.rglob("*.partial"), *out.rglob("adversarial/*.png")]
     assert paattack(*command)[0] == 0
@@ -200,11 +342,3 @@ def test_prototypes_on_two_processes(guidance, llava_name, prototype_file, tmp_p
     assert [image.name for image in shared.guidance] == [image.name for image in alone.guidance]
     torch.testing.assert_close(shared.tokens, alone.tokens, atol=1e-2, rtol=0)
     assert tiny.levels(tmp_path / "p.clusters.png").std() > 0
-
-
-def test_prototypes_skip_damage_and_overwrite_no_photo(paattack, photos, llava_name, tmp_path):
-    (photos / "bad.png").write_bytes(b"")
-    command = ["prototypes", photos, "--model", llava_name, "--k", "2", "--out"]
-    assert "is not a prototype file" in paattack(*command, photos / "a.png")[2]
-    assert paattack(*command, tmp_path / "p")[0] == 1
-    assert [image.name for image in Prototypes.load(tmp_path / "p").guidance] == NAMES

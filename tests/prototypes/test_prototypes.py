@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -9,12 +10,14 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from torch.utils.data import DataLoader, TensorDataset
 
 from paattack_plugin import Encoder, PAAttack, Prototypes
 from paattack_plugin.prototypes import clustering
+from paattack_plugin.prototypes.sampling import sampled_stream
 from tests import tiny
 
 
@@ -64,6 +67,7 @@ def test_duplicates(vit):
     ("tokens", "message"),
     [
         (torch.full((30, 2, 2), torch.nan), "NaN"),
+        (torch.arange(120.0).view(30, 2, 2).index_fill(0, torch.tensor(28), torch.inf), "image 28 are NaN or inf"),
         (torch.ones(30, 4), r"\(m, N, d\)"),
         (torch.ones(1, 2, 2).expand(10**6, 2, 2), "over the limit"),
     ],
@@ -96,6 +100,57 @@ def test_max_images_is_a_seeded_sample(vit):
 
     assert len(names(0)) == 6
     assert names(0) == names(0) != names(1)
+
+
+def test_a_loader_is_sampled_and_reads_only_its_sample(vit):
+    x, read = tiny.images(60), []
+
+    def collate(items):
+        read.extend(items)
+        return x[items]
+
+    expected = Prototypes.build(vit, x, 2, max_images=6, seed=3)
+    for shuffle in (False, True):
+        built = Prototypes.build(vit, DataLoader(range(60), 4, shuffle, collate_fn=collate), 2, max_images=6, seed=3)
+        assert torch.equal(built.tokens, expected.tokens)
+    assert len(read) == 12
+
+
+def test_a_stream_is_sampled_evenly_even_if_endless(vit):
+    pictures = [tiny.pillow(tiny.images(1, (9 + index % 7, 9), index)[0]) for index in range(20)]
+    named = list(enumerate(pictures))
+    drawn = [pair for seed in range(200) for pair in sampled_stream(named, 5, seed)]
+    assert all(picture.tobytes() == pictures[index].tobytes() for index, picture in drawn)
+    assert np.abs(np.bincount([index for index, _ in drawn]) - 50).max() < 22
+    endless = Prototypes.build(vit, itertools.cycle(tiny.images(50).split(5)), 2, max_images=4)
+    assert max(int(image.name[1:]) for image in endless.guidance) > 50
+
+
+def test_copies_of_guidance_images_are_recognised(vit, tmp_path):
+    pictures = [tiny.pillow(image) for image in tiny.images(40, (120, 160))]
+    plain = Image.new("RGB", (32, 32), "red")
+    Prototypes.build(vit, [*pictures[:20], plain], k=2).save(tmp_path / "p")
+    prototypes = Prototypes.load(tmp_path / "p")
+    for index, picture in enumerate(pictures):
+        picture.resize((90, 70)).save(tmp_path / "copy.jpg", quality=60)
+        assert prototypes.recognises(Image.open(tmp_path / "copy.jpg")) == (index < 20)
+    assert prototypes.recognises(plain)
+    assert not prototypes.recognises(Image.new("RGB", (32, 32), (250, 0, 0)))
+
+
+def test_bare_tokens_need_the_layer_before_clips_final_norm():
+    model, bare = tiny.open_clip_model(), torch.randn(3, 16, 32)
+    with pytest.raises(ValueError, match="feature_layer=-1"):
+        PAAttack(model, bare)
+    PAAttack(Encoder(model, feature_layer=-1), bare)
+    PAAttack(model, Prototypes.from_features(bare, k=2))
+
+
+@pytest.mark.gpu
+def test_k_means_on_a_gpu_finds_the_same_clusters():
+    tokens, _ = grouped_tokens()
+    on_cpu, on_gpu = (labels_of(Prototypes.from_features(tokens, k=5, device=device)) for device in ("cpu", "cuda:0"))
+    assert torch.equal(on_cpu[:, None] == on_cpu, on_gpu[:, None] == on_gpu)
 
 
 def test_failure_leaves_no_file_and_restores_the_model(vit, tmp_path, monkeypatch):
