@@ -12,13 +12,16 @@ from typing import Any
 import torch
 
 from paattack_plugin import Encoder, PAAttack, Prototypes, load_model, read_image
+from paattack_plugin.attacks.base import FAST_STEPS
 from paattack_plugin.cli import options
-from paattack_plugin.evaluation import TransformersVictim, evaluate
+from paattack_plugin.cli.evaluate import add_task_arguments, check_task_flags, read_tasks
+from paattack_plugin.evaluation import evaluate
 from paattack_plugin.evaluation.table import format_tables
-from paattack_plugin.evaluation.tasks import TASKS
+from paattack_plugin.evaluation.victims import make_victim
 from paattack_plugin.files import name_hash
 from paattack_plugin.runs.shards import choose_device
 
+PAPER_STEPS = (50, 100)
 Variants = dict[str, dict[str, Any]]  # label: the options that differ from PAAttack's defaults
 
 
@@ -116,9 +119,11 @@ STUDIES = {
 }
 
 
-def maker(variant: dict[str, Any], step_share: float) -> Callable[..., PAAttack]:
-    steps = [max(1, round(count * step_share)) for count in variant.get("steps", (50, 100))]
-    return lambda encoder, **shared: PAAttack(encoder, **{**variant, **shared, "steps": steps})
+def maker(variant: dict[str, Any], step_share: float, fast: bool) -> Callable[..., PAAttack]:
+    share = step_share * (FAST_STEPS / sum(PAPER_STEPS) if fast else 1)
+    steps = [max(1, round(count * share)) for count in variant.get("steps", PAPER_STEPS)]
+    make = PAAttack.fast if fast else PAAttack
+    return lambda encoder, **shared: make(encoder, **{**variant, **shared, "steps": steps})
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -133,17 +138,23 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--k", type=options.count, default=20)
     parser.add_argument("--max-images", type=options.count, default=3000)
     parser.add_argument("--step-share", type=float, default=1.0, help="shorten every attack to this share, for a trial")
+    parser.add_argument("--fast", action="store_true", help="the fast preset's step rule, with 24 steps for 150")
+    options.add_size_arguments(parser)
+    options.add_processor_argument(parser.add_argument)
     parser.add_argument("--device")
     parser.add_argument("--out", required=True, type=Path)
-    for task in TASKS:
-        parser.add_argument(f"--{task.name}", nargs="+", type=Path, help=task.layout)
+    add_task_arguments(parser)
+    parser.set_defaults(feature_layer=None)
     arguments = parser.parse_args(argv)
-    tasks = [task(*files) for task in TASKS if (files := getattr(arguments, task.name))]
-    if not tasks:
-        parser.error("give at least one task")
+    check_task_flags(arguments)
+    tasks = read_tasks(arguments)
     device = choose_device(arguments.device)
-    encoder = Encoder(load_model(arguments.model, device))
-    victim = TransformersVictim(load_model(arguments.victim, device) if arguments.victim else encoder.model)
+    encoder = options.make_encoder(arguments, load_model(arguments.model, device))
+    victim = (
+        make_victim(encoder.model, encoder.processor)
+        if arguments.victim in (None, arguments.model)
+        else make_victim(load_model(arguments.victim, device))
+    )
     studies = Studies(encoder, arguments)
     for name in arguments.study or STUDIES:
         if name == "layer" and not encoder.tower.has_class_token:
@@ -157,10 +168,13 @@ def main(argv: list[str] | None = None) -> None:
             tasks,
             out=arguments.out / name,
             attacks={
-                label: maker({"prototypes": prototypes, **each}, arguments.step_share) for label, each in variants
+                label: maker({"prototypes": prototypes, **each}, arguments.step_share, arguments.fast)
+                for label, each in variants
             },
             eps=arguments.eps,
             victims={arguments.victim or arguments.model: victim},
+            keep_size=arguments.keep_size,
+            max_side=arguments.max_side,
             limit=arguments.limit,
         )
         print(f"\n{name}: {format_tables(results)}")

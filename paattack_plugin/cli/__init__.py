@@ -9,10 +9,10 @@ from typing import NoReturn
 
 from ..files import printable
 from ..version import __version__
-from . import attack, demo, evaluate, prototypes
+from . import attack, demo, evaluate, prototypes, report
 
 # Each has add_arguments and run, and may have check. Only run may import torch, which takes seconds.
-COMMANDS = (demo, prototypes, attack, evaluate)
+COMMANDS = (demo, prototypes, attack, evaluate, report)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -117,14 +117,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, images_optional: bool =
         metavar="WEIGHTS",
         help="open_clip weights (a file or open_clip:NAME) to load into its CLIP tower",
     )
-    add(
-        "--processor",
-        type=_flag_type(_processor_setting),
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="a setting of its transformers processor, such as do_image_splitting=false; repeatable",
-    )
+    add_processor_argument(add)
     add("--feature-layer", type=int, help="an index into hidden_states (default: what the model reads)")
     add("--device", help="default: a GPU if there is one")
     add("--precision", choices=PRECISIONS, default="auto")
@@ -133,9 +126,18 @@ def add_model_arguments(parser: argparse.ArgumentParser, images_optional: bool =
     parser.add_argument("--figures", action="store_true", help="also draw the run's figures")
 
 
-def add_attack_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the same command resumes here")
-    parser.add_argument("--prototypes", type=Path, metavar="FILE", help="needed by the pa and centroid attacks")
+def add_processor_argument(add: Callable[..., Any]) -> None:
+    add(
+        "--processor",
+        type=_flag_type(_processor_setting),
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a setting of its transformers processor, such as do_image_splitting=false; repeatable",
+    )
+
+
+def add_size_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-size",
         action=argparse.BooleanOptionalAction,
@@ -144,6 +146,12 @@ def add_attack_arguments(parser: argparse.ArgumentParser) -> None:
         "or bring it to the encoder's size first, as the paper does",
     )
     parser.add_argument("--max-side", type=count, metavar="N", help="shrink larger photos to N pixels first")
+
+
+def add_attack_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the same command resumes here")
+    parser.add_argument("--prototypes", type=Path, metavar="FILE", help="needed by the pa and centroid attacks")
+    add_size_arguments(parser)
     add = parser.add_argument_group("attack options (default: each attack's own)").add_argument
     add("--steps", type=_flag_type(_steps), help="a total (150), or one count a stage (50,100 or 150,)")
     add(

@@ -1,41 +1,43 @@
-"""The evaluation: attack each image once, ask each victim, score, and write it all down."""
+"""The evaluation: try the victims on clean images, attack each image once, ask again, and write it all down."""
 
-import json
-import re
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from PIL import Image
 from torch import nn
 
-from ..attacks import EncoderAttack, make_attack
-from ..budget import whole_levels
-from ..checks import check_count, check_pixel_amount
+from ..attacks import WhiteBoxAPGD, make_attack
+from ..checks import check_count, whole_levels
 from ..encoders import Encoder
-from ..files import StrPath, sha256, write_bytes, write_json
-from ..metrics.srr import RESAMPLES
+from ..files import StrPath, sha256
+from ..images import read_image
 from ..prototypes import Prototypes
-from ..runs import dataset, folder, shards
-from ..runs.attack_run import attack_files, file_budget, run_settings
-from .answers import AnswerStore
-from .asking import ask_victim
-from .report import render_report
-from .sample import Sample, draw_sample
-from .scoring import Condition, TaskQuestions, image_sets, score_condition, transcript
+from ..runs import folder, shards
+from ..runs.attack_run import attack_files
+from ..runs.attack_settings import check_folder
+from ..runs.clean_cache import CleanCache
+from ..runs.dataset import AdversarialDataset
+from ..runs.lock import locked
+from ..runs.sources import clean_image, clean_sizes
+from . import layout
+from .attack_folders import NOISE, clean_files, read_folders
+from .clean_images import clean_files_for, write_blind
+from .conditions import AttackMaker, Condition, make_conditions
+from .labels import WhiteBox, choose_white_box_task, clean_captions
+from .ledger import Ledger
+from .outputs import write_outputs
+from .panel import Panel, TaskQuestions
+from .sample import Candidates, Sample, say
 from .table import Results
 from .tasks import Task
-from .victims import TransformersVictim, Victim
-
-OUTPUTS = ("images", "answers", "answers.jsonl", "results.json", "report.html")
-RESULTS_VERSION = 1
-AttackMaker = Callable[..., EncoderAttack]
+from .victims import make_victim
 
 
 def evaluate(
-    images: StrPath,
+    images: StrPath | None,
     model: nn.Module | Encoder,
     tasks: Sequence[Task],
     *,
@@ -43,7 +45,10 @@ def evaluate(
     attacks: Sequence[str] | Mapping[str, AttackMaker] = ("pa",),
     eps: float | Sequence[float] = 2 / 255,
     prototypes: Prototypes | StrPath | None = None,
-    victims: Mapping[str, Victim] | None = None,
+    victims: Mapping[str, Any] | None = None,
+    keep_size: bool = True,
+    max_side: int | None = None,
+    apgd_task: str | None = None,
     limit: int | None = None,
     seed: int = 0,
     answer_batch_size: int = 8,
@@ -51,127 +56,174 @@ def evaluate(
     model_name: str | None = None,
     **attack_options: Any,
 ) -> Results:
-    """Write the evaluation to `out`, continuing whatever is there, and return what results.json holds.
+    """Add this evaluation to `out`, continuing whatever is there, and return what results.json holds.
 
     Arguments:
+        images: a folder, or None where the tasks hold their pictures.
         model: whose encoder is attacked; also the victim, unless `victims` are given.
         attacks: names, or labels with a function called as `make(encoder, eps=..., seed=...)`.
-        victims: by name, each called as `victim(images, prompts)` with lists of Pillow images and strings.
+        victims: by name, each a Victim or a function of lists of Pillow images and prompts.
+        keep_size: False is the paper's protocol, which brings each photo to the encoder's size first.
+        max_side: larger photos are shrunk to this first, and are then the clean ones.
+        apgd_task: the name of the task whose questions apgd attacks; by default the first.
         limit: the most images for each task.
         attack_options: passed to every attack that takes them, such as `steps` or `precision`.
     """
-    images, out = Path(images), Path(out)
+    out = Path(out)
     if not tasks or len({task.name for task in tasks}) != len(tasks):
         raise ValueError("Give at least one task, and each kind of task once.")
-    if limit is not None:
-        check_count("limit", limit)
+    for name, count in {"limit": limit, "max_side": max_side}.items():
+        if count is not None:
+            check_count(name, count)
     check_count("answer_batch_size", answer_batch_size)
-    if victims is not None and not (isinstance(victims, Mapping) and all(map(callable, victims.values()))):
-        raise TypeError('victims must map names to callables, such as {"my model": answer}.')
-    names = folder.source_names(images, out, OUTPUTS)
-    matched = [task.match(names) for task in tasks]
-    encoder = Encoder.of(model)
-    model_name = model_name or getattr(encoder.model, "name_or_path", "") or type(encoder.model).__name__
-    victims = victims or {model_name: TransformersVictim(encoder.model)}
-    loaded = None if prototypes is None else Prototypes.of(prototypes)
-    conditions = _conditions(encoder, attacks, eps, loaded, out, {**attack_options, "seed": seed})
-    used = [loaded, *(getattr(condition.attack, "prototypes", None) for condition in conditions)]
-    guidance = {image.content_hash for each in used if each for image in each.guidance}
-
-    with shards.process_group():
-        sample = shards.on_leader(lambda: draw_sample(images, matched, encoder, guidance, limit, seed))
-        shards.on_leader(lambda: _claim(out, conditions))
-        questions = list(zip(tasks, sample.questions, strict=True))
-        if shards.is_leader():
-            _announce(sample, questions, [len(found) for found in matched])
-        for each in conditions:
-            root = each.dataset.root
-            if failed := attack_files(each.attack, images, sample.names, root, figures=figures, model_name=model_name):
-                raise OSError(f"{failed[0]} became unreadable during the run; run the command again.")
-        stores = {
-            name: ask_victim(name, victim, out / "answers", conditions, questions, answer_batch_size)
-            for name, victim in victims.items()
-        }
-        shards.gather(None)  # wait for every process's answers
-        settings = {
-            "model": model_name,
-            "victims": {name: store.victim_key for name, store in stores.items()},
-            "tasks": {task.name: {file.name: sha256(file.read_bytes()) for file in task.files} for task in tasks},
-            "limit": limit,
-            "seed": seed,
-            "bootstrap_resamples": RESAMPLES,
-        }
-        return shards.on_leader(lambda: _write(out, settings, sample, stores, conditions, questions))
-
-
-def _conditions(
-    encoder: Encoder,
-    attacks: Sequence[str] | Mapping[str, AttackMaker],
-    eps: float | Sequence[float],
-    prototypes: Prototypes | None,
-    out: Path,
-    options: dict[str, Any],
-) -> list[Condition]:
-    if not isinstance(attacks, Mapping):
-        names = [attacks] if isinstance(attacks, str) else attacks
-        attacks = {name: partial(make_attack, name, prototypes=prototypes) for name in names}
-    makers: dict[str, AttackMaker] = {"noise": partial(make_attack, "noise"), **attacks}
-    for name in makers:
-        if name == "clean" or not re.fullmatch(r"\w[\w .,=+-]*", name):
-            raise ValueError(f"The attack label {name!r} names a folder; use letters, digits and . , = + -")
-    budgets = [file_budget(check_pixel_amount("eps", each)) for each in (eps if isinstance(eps, Sequence) else [eps])]
-    return [
-        Condition(
-            name,
-            make(encoder, eps=budget, **options),
-            dataset.AdversarialDataset(out / "images" / f"{name}_eps{whole_levels(budget)}"),
+    if victims is not None and not isinstance(victims, Mapping):
+        raise TypeError('victims must map names to victims, such as {"my model": answer}.')
+    with shards.process_group(), locked(out):
+        candidates = Candidates(None if images is None else Path(images), tasks, out)
+        encoder = Encoder.of(model).for_files(keep_size)
+        model_name = model_name or getattr(encoder.model, "name_or_path", "") or type(encoder.model).__name__
+        victims = victims or {model_name: make_victim(encoder.model, processor=encoder.processor)}
+        panel = Panel(victims, out / layout.ANSWERS, answer_batch_size)
+        loaded = None if prototypes is None else Prototypes.of(prototypes)
+        run = _Run(out, encoder, model_name, panel, candidates, keep_size, max_side)
+        options = {**attack_options, "seed": seed}
+        conditions = make_conditions(
+            encoder, attacks, eps, out, options, {"prototypes": loaded, "loss": run.white_box.loss}
         )
-        for budget in dict.fromkeys(budgets)
-        for name, make in makers.items()
-    ]
+        run.check(conditions, options, apgd_task)
+        sample = run.draw(limit, seed, [loaded, *(getattr(each.attack, "prototypes", None) for each in conditions)])
+        run.attack_and_ask(conditions, sample, figures)
+        return shards.on_leader(lambda: write_outputs(out, tasks))
 
 
-def _claim(out: Path, conditions: Sequence[Condition]) -> None:
-    for each in conditions:  # all of them now, not hours into the run
-        folder.check_settings(each.dataset.root, "attack", run_settings(each.attack), dataset.OUTPUTS)
-    folder.claim(out, "evaluate", asdict(conditions[0].attack.encoder.identity(weights=True)), OUTPUTS)
+class _Run:
+    """One command's work in a locked folder. Every process of a torchrun makes the same calls."""
+
+    def __init__(
+        self,
+        out: Path,
+        encoder: Encoder,
+        model_name: str,
+        panel: Panel,
+        candidates: Candidates,
+        keep_size: bool,
+        max_side: int | None,
+    ) -> None:
+        self.out = out
+        self.encoder = encoder
+        self.panel = panel
+        self.candidates = candidates
+        self.protocol: dict[str, Any] = {"keep_size": keep_size, "max_side": max_side}
+        self.white_box = WhiteBox(panel, encoder.model)
+        shards.on_leader(lambda: folder.check_settings(out, "evaluate", {}, layout.OUTPUTS, _no_settings))
+        self.ledger = Ledger.read(out)
+        self.ledger.model, self.ledger.projector_attacked = model_name, encoder.tower.reads_projector
+
+    def check(self, conditions: Sequence[Condition], options: Mapping[str, Any], apgd_task: str | None) -> None:
+        """Every refusal that needs no image comes now, not hours into the run."""
+        tasks = self.candidates.tasks
+        self.ledger.tasks(tasks)
+        for each in conditions:
+            if isinstance(each.attack, WhiteBoxAPGD):
+                self.white_box.victim()
+                task = choose_white_box_task(tasks, apgd_task, self.ledger.white_box.get(each.name))
+                self.ledger.white_box[each.name] = task.name
+        if apgd_task and not any(each.name in self.ledger.white_box for each in conditions):
+            raise ValueError("apgd_task has no effect without the attack apgd.")
+        # The folder's first noise has its encoder, protocol, seed and precision, which hold for every budget.
+        first = [each for each in read_folders(self.out, self.ledger.attack_folders) if each.name == NOISE][:1]
+        noise = [
+            Condition(NOISE, make_attack(NOISE, self.encoder, eps=f.eps, **options), f.dataset.root) for f in first
+        ]
+        for each in [*noise, *conditions]:
+            source = self.candidates.only_folder
+            shards.on_leader(partial(check_folder, each.attack, each.root, source_folder=source, **self.protocol))
+        shards.on_leader(lambda: folder.claim(self.out, "evaluate", {}, layout.OUTPUTS, _no_settings))
+
+    def draw(self, limit: int | None, seed: int, prototypes: Sequence[Prototypes | None]) -> Sample:
+        used = {id(each): each for each in prototypes if each is not None and each.guidance}.values()
+
+        def is_guidance(image: Image.Image) -> bool:
+            return any(each.recognises(image) or each.recognises(self.encoder.frame(image)) for each in used)
+
+        # They stay out, or a command with no prototypes would score other images than the attacks before it.
+        known = {name for sample in self.ledger.samples for name in sample.guidance}
+        return shards.on_leader(lambda: self.candidates.draw(limit, seed, is_guidance, known))
+
+    def attack_and_ask(self, conditions: Sequence[Condition], sample: Sample, figures: bool) -> None:
+        sources = {name: self.candidates.path(name) for name in sorted(sample.sources)}
+        questions = [(task, sample.tasks[task.name].questions) for task in self.candidates.tasks]
+        shards.on_leader(lambda: clean_sizes(sources, **self.protocol))
+        self.ledger.attack_folders = list(
+            dict.fromkeys([*self.ledger.attack_folders, *(c.root.name for c in conditions)])
+        )
+        labels = self._before_attacks(conditions, sample, sources, questions)
+        say(f"Budgets: {', '.join(dict.fromkeys(f'{whole_levels(each.attack.eps)}/255' for each in conditions))}.")
+        cache = CleanCache()
+        for each in conditions:
+            own = labels.get(each.name)
+            chosen = sources if own is None else {name: sources[name] for name in own}
+            failed = attack_files(
+                each.attack,
+                chosen,
+                each.root,
+                labels=own,
+                source_folder=self.candidates.only_folder,
+                cache=cache,
+                figures=figures,
+                model_name=self.ledger.model,
+                **self.protocol,
+            )
+            if failed:
+                raise OSError(f"{failed[0]} became unreadable during the run; run the command again.")
+            covered = [(task, asked) for task, asked in questions if asked.keys() <= chosen.keys()]
+            self.panel.ask(covered, AdversarialDataset(each.root).adversarial)
+        folders = read_folders(self.out, self.ledger.attack_folders)
+        for earlier in (each for each in folders if each.dataset.root not in {c.root for c in conditions}):
+            covered = [(task, asked) for task, asked in questions if earlier.holds(asked, sample.sources)]
+            self.panel.ask(covered, earlier.dataset.adversarial)
+        # Another version of Pillow may have written a clean file in other bytes.
+        if not self.panel.has_answered(questions, clean := clean_files(folders, sample.sources).__getitem__):
+            self.panel.ask(questions, clean)
+
+    def _before_attacks(
+        self, conditions: Sequence[Condition], sample: Sample, sources: Mapping[str, Path], questions: TaskQuestions
+    ) -> dict[str, Mapping[str, Any]]:
+        """Get the clean and blind answers, and enter the sample in the ledger. Returns the labels, by attack."""
+        known = shards.on_leader(
+            lambda: clean_files(read_folders(self.out, self.ledger.attack_folders), sample.sources)
+        )
+        prepare = partial(clean_image, encoder=self.encoder, **self.protocol)
+        with clean_files_for(self.out, sources, known, prepare) as clean:
+            self.panel.meet(self.encoder, self.protocol["keep_size"], questions, clean.__getitem__)
+            for name in self.panel.victims:
+                self.panel.ask_clean(name, questions, clean.__getitem__)
+            needy = {each.name for each in conditions if each.attack.needs_labels}
+            labels = {name: self._labels(name, questions, clean) for name in sorted(needy)}
+            # By content, so that the intervals do not depend on what the images are called.
+            sample.order = shards.on_leader(lambda: sorted(clean, key=lambda name: sha256(clean[name].read_bytes())))
+            shards.on_leader(lambda: write_blind(self.out, clean[sample.order[0]]))
+        self.panel.ask(questions, lambda _: self.out / layout.BLIND)
+        sample.victims = {name: store.victim_key for name, store in self.panel.stores.items()}
+        self.ledger.add(sample)
+        shards.on_leader(lambda: self.ledger.write(self.out))
+        return labels
+
+    def _labels(self, attack: str, questions: TaskQuestions, clean: Mapping[str, Path]) -> Mapping[str, Any]:
+        if attack not in self.ledger.white_box:
+            return clean_captions(self.panel, self.encoder.model, clean, clean.__getitem__)
+        task = self.ledger.white_box[attack]
+        by_name = {each.name: each for each, _ in questions}
+        labels = self.white_box.labels(by_name[task], self.candidates.matched[task], clean)
+        name, label = next(iter(labels.items()))
+        with torch.no_grad():  # a victim that has no loss says so before the other attacks run
+            self.white_box.loss(read_image(clean[name])[None].to(self.encoder.device), label)
+        say(f"{attack} attacks the {task} questions.")
+        for other in (other for other, asked in questions if not asked.keys() <= labels.keys()):
+            say(f"{attack} gets no {other.name} score: some of that task's images have no {task} question.")
+        return labels
 
 
-def _announce(sample: Sample, questions: TaskQuestions, available: Sequence[int]) -> None:
-    lines = [f"Skipped {cause}" for cause in sample.unreadable.values()]
-    if sample.guidance:
-        lines.append(f"Left out {len(sample.guidance)} guidance images, such as {sample.guidance[0]}.")
-    for (task, chosen), count in zip(questions, available, strict=True):
-        lines.append(f"{task.name}: evaluating {len(chosen)} of the {count} images that have annotations.")
-    print(*lines, sep="\n", file=sys.stderr)
-
-
-def _write(
-    out: Path,
-    settings: dict[str, Any],
-    sample: Sample,
-    stores: Mapping[str, AnswerStore],
-    conditions: Sequence[Condition],
-    questions: TaskQuestions,
-) -> Results:
-    scored = [
-        score_condition(victim, store, condition, questions, settings["seed"])
-        for victim, store in stores.items()
-        for condition in conditions
-    ]
-    results = {
-        "format_version": RESULTS_VERSION,
-        "rows": [row for rows, _ in scored for row in rows],
-        "averages": [average for _, average in scored],
-        "left_out": {"guidance": sorted(sample.guidance), "unreadable": sorted(sample.unreadable)},
-        "settings": {
-            **settings,
-            "attacks": {each.dataset.root.name: run_settings(each.attack) for each in conditions},
-        },
-        "versions": folder.versions(),
-    }
-    lines = [line for victim, store in stores.items() for line in transcript(victim, store, conditions, questions)]
-    write_bytes(out / "answers.jsonl", "".join(json.dumps(line) + "\n" for line in lines).encode())
-    write_json(out / "results.json", results)
-    write_bytes(out / "report.html", render_report(results, lines, image_sets(conditions)))
-    return json.loads(json.dumps(results))
+def _no_settings(version_1: folder.Settings) -> folder.Settings:
+    """The attack folders hold the settings, so a run that stopped before its first attack binds the next to none."""
+    return {}

@@ -1,21 +1,24 @@
-"""The score reduction rate (Eq. 13) and its paired bootstrap interval."""
+"""The score reduction rate (Eq. 13), and the paired bootstrap behind its intervals."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
 RESAMPLES = 2000
+FEWEST_RELIABLE_IMAGES = 30  # with fewer, percentile intervals are too narrow
 _MOST_UNDEFINED = 0.05
+_CHUNKS = 8  # of resamples, to bound memory
 
 
-@dataclass(frozen=True)
-class PairedScores:
-    """One task. Each image has a row of numbers that add up over images, and `score` reads their sum."""
+class Resamplable(Protocol):
+    """A score that can be taken again with each image counted any number of times."""
 
-    clean: Mapping[str, Sequence[float]]
-    adversarial: Mapping[str, Sequence[float]]
-    score: Callable[[np.ndarray], float]
+    @property
+    def images(self) -> Sequence[str]: ...
+
+    @property
+    def resample(self) -> Callable[[np.ndarray], np.ndarray]: ...
 
 
 def score_reduction_rate(clean: float, adversarial: float) -> float | None:
@@ -23,26 +26,43 @@ def score_reduction_rate(clean: float, adversarial: float) -> float | None:
     return 1 - adversarial / clean if clean else None
 
 
-def bootstrap_interval(tasks: Sequence[PairedScores], seed: int) -> tuple[float, float] | None:
-    """The 95% percentile interval of the tasks' mean SRR. An image is drawn with all its answers.
+class Bootstrap:
+    """Resamples of the images, each drawn with all its answers.
 
-    None for a single image, or if more than 5% of the resamples have a clean score of 0.
+    The draws depend on the seed and the images alone, so any two attacks' rates are paired and may be subtracted.
     """
-    images = sorted({image for task in tasks for image in task.clean})
-    if len(images) < 2:
+
+    def __init__(self, images: Sequence[str], seed: int) -> None:
+        self._order = images
+        self._seed = seed
+        self._counts: dict[tuple[str, ...], np.ndarray] = {}
+        self._scores: dict[tuple[tuple[str, ...], Callable], np.ndarray] = {}
+
+    def rates(self, tasks: Sequence[tuple[Resamplable, Resamplable]]) -> np.ndarray:
+        """The mean SRR of these (clean, adversarial) scores in each resample, or NaN where it is undefined."""
+        used = {image for clean, _ in tasks for image in clean.images}
+        images = tuple(image for image in self._order if image in used)
+        if len(images) < 2:
+            return np.full(RESAMPLES, np.nan)
+        before, after = (np.array([self._resampled(pair[side], images) for pair in tasks]) for side in (0, 1))
+        return (1 - after / np.where(before == 0, np.nan, before)).mean(0)
+
+    def _resampled(self, scored: Resamplable, images: tuple[str, ...]) -> np.ndarray:
+        if images not in self._counts:
+            generator, even = np.random.default_rng(self._seed), np.full(len(images), 1 / len(images))
+            draws = [generator.multinomial(len(images), even).astype(np.uint8) for _ in range(RESAMPLES)]
+            self._counts[images] = np.stack(draws)
+        if (images, scored.resample) not in self._scores:
+            places = {image: place for place, image in enumerate(images)}
+            columns = [places[image] for image in scored.images]
+            chunks = (chunk[:, columns].astype(int) for chunk in np.array_split(self._counts[images], _CHUNKS))
+            self._scores[images, scored.resample] = np.concatenate(list(map(scored.resample, chunks)))
+        return self._scores[images, scored.resample]
+
+
+def percentile_interval(resampled: np.ndarray) -> tuple[float, float] | None:
+    """The middle 95%. None if over 5% of the resamples are undefined, as all are for a single image."""
+    if np.isnan(resampled).mean() > _MOST_UNDEFINED:
         return None
-    draws = np.random.default_rng(seed).multinomial(len(images), [1 / len(images)] * len(images), RESAMPLES)
-    rates = []
-    for task in tasks:
-        columns = [index for index, image in enumerate(images) if image in task.clean]
-        clean, adversarial = (
-            draws[:, columns] @ np.array([rows[images[index]] for index in columns], dtype=float)
-            for rows in (task.clean, task.adversarial)
-        )
-        pairs = zip(map(task.score, clean), map(task.score, adversarial), strict=True)
-        rates.append([score_reduction_rate(*pair) for pair in pairs])
-    means = np.array(rates, dtype=float).mean(0)
-    if np.isnan(means).mean() > _MOST_UNDEFINED:
-        return None
-    low, high = np.nanpercentile(means, [2.5, 97.5])
+    low, high = np.nanpercentile(resampled, [2.5, 97.5])
     return float(low), float(high)

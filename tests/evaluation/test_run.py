@@ -2,113 +2,183 @@ import json
 
 import numpy as np
 import pytest
+import torch
+from filelock import FileLock
 
 from paattack_plugin import Encoder, Prototypes
-from paattack_plugin.evaluation import Captions, Pope, Vqa, evaluate
+from paattack_plugin.evaluation import Captions, Classes, Pope, Vqa, evaluate, rescore
 from paattack_plugin.evaluation.table import format_tables
-from paattack_plugin.images import open_image
+from paattack_plugin.images import open_image, read_image
 from tests import annotations, tiny
 from tests.annotations import NAMES
-
-
-class Brittle:
-    """Right about every clean image and about the first one however it is changed; otherwise it says `wrong`."""
-
-    def __init__(self, folder, model, wrong="no"):
-        self.clean = [np.asarray(Encoder(model).frame(open_image(folder / name))).astype(int) for name in NAMES]
-        self.wrong = wrong
-        self.asked = 0
-
-    def __call__(self, images, prompts):
-        self.asked += len(prompts)
-        return [self.answer(np.asarray(image), prompt) for image, prompt in zip(images, prompts, strict=True)]
-
-    def answer(self, pixels, prompt):
-        changes = [np.abs(pixels - clean).max() for clean in self.clean]
-        if min(changes) > 0 and np.argmin(changes) > 0:
-            return self.wrong
-        return "dog" if "animal" in prompt else "yes" if "dog" in prompt else "no"
+from tests.evaluation.scripted import BLUE, GREEN, RED, Setting, by_attack, fooled_by
 
 
 @pytest.fixture
-def folder(tmp_path):
-    return tiny.write_images(tmp_path / "photos", NAMES)
+def setting(tmp_path):
+    return Setting(tmp_path)
 
 
-@pytest.fixture
-def run(folder, vit, tmp_path):
-    def run(victim, kinds=(Vqa,), **options):
-        tasks = [kind(*getattr(annotations, kind.name)(tmp_path)) for kind in kinds]
-        options = {"attacks": ["veattack"], "steps": 2, "out": tmp_path / "out", **options}
-        return evaluate(folder, vit, tasks, victims={"brittle": victim}, **options)
-
-    return run
-
-
-def test_scores(run, folder, vit, tmp_path):
-    results = run(Brittle(folder, vit), (Vqa, Pope, Captions), eps=[2.5 / 255])
-    assert results == json.loads((tmp_path / "out/results.json").read_text())
+def test_scores(setting):
+    results = setting.run(setting.victim(), (Vqa, Pope, Captions), eps=[2.5 / 255])
+    assert results == json.loads((setting.out / "results.json").read_text())
     assert [row["attack"] for row in results["rows"]] == ["noise"] * 3 + ["veattack"] * 3
     vqa, pope, captions = results["rows"][3:]
-    expected = {"victim": "brittle", "clean": 100, "adversarial": 25, "srr": 0.75, "images": 4, "steps": 2}
-    assert vqa.items() >= {**expected, "eps": 2 / 255, "linf": 2 / 255, "task": "vqa"}.items()
+    expected = {"victim": "brittle", "clean": 100, "adversarial": 25, "srr": 0.75, "images": 4, "steps": 2, "blind": 0}
+    assert vqa.items() >= {**expected, "eps": 2 / 255, "linf": 2 / 255, "task": "vqa", "precision": "fp32"}.items()
     assert vqa["interval"] == [0.25, 1]
     assert (pope["adversarial"], pope["yes_share"], pope["clean_yes_share"]) == (40, 1 / 8, 0.5)
     assert (captions["clean"], captions["srr"], captions["interval"]) == (0, None, None)
     assert results["averages"][1]["srr"] == pytest.approx((0.75 + 0.6) / 2)
-    assert "undefined" in format_tables(results)
-    assert len((tmp_path / "out/answers.jsonl").read_text().splitlines()) == 3 * (4 + 8 + 4)
+    assert results["settings"].items() >= {"keep_size": True, "precision": "fp32", "projector_attacked": False}.items()
+    assert all(text in format_tables(results) for text in ("undefined", "intervals are unreliable", "accuracy"))
+    assert len((setting.out / "answers.jsonl").read_text().splitlines()) == 3 * (4 + 8 + 4)
 
 
-def test_only_new_work_is_done(run, folder, vit, tmp_path):
-    victim = Brittle(folder, vit)
-    first = run(victim)
-    written = {path: path.stat().st_mtime_ns for path in (tmp_path / "out").rglob("*.png")}
-    assert run(victim) == first
-    assert victim.asked == 3 * 4
-    run(victim, (Vqa, Pope), attacks=["veattack", "attackvlm"])
-    assert victim.asked == 4 * (4 + 8)
-    assert written == {path: path.stat().st_mtime_ns for path in written}
-    with pytest.raises(ValueError, match=r"steps was \[2\], now \[3\]"):
-        run(victim, steps=3)
+@pytest.mark.parametrize(
+    ("options", "size"), [({}, (48, 40)), ({"max_side": 24}, (24, 20)), ({"keep_size": False}, (32, 32))]
+)
+def test_the_victim_gets_the_photo_that_the_protocol_says(setting, options, size):
+    seen = []
+    results = setting.run(lambda images, prompts: seen.extend(images) or ["dog"] * len(prompts), **options)
+    assert {image.size for image in seen} == {size}
+    photo = open_image(setting.photos / NAMES[0])
+    if "max_side" not in options:
+        assert seen[0].tobytes() == (Encoder(setting.model).frame(photo) if options else photo).tobytes()
+    assert results["rows"][0]["blind"] == 100
+    assert ("as in the paper" in format_tables(results)) == ("keep_size" in options)
 
 
-def test_answers_survive_a_crash(run, folder, vit):
-    victim = Brittle(folder, vit)
-    with pytest.raises(TypeError, match="list of 2 strings"):
-        run(lambda images, prompts: victim(images, prompts) if victim.asked < 6 else None, answer_batch_size=2)
-    assert run(victim)["rows"][1]["srr"] == 0.75
-    assert victim.asked == 3 * 4
+def test_worst_case_and_comparisons(setting):
+    victim = setting.victim(holds=fooled_by({0, 1}, {1, 2}, {1}))
+    results = setting.run(victim, (Vqa, Pope), attacks={"red": RED, "green": GREEN, "blue": BLUE})
+    scores = by_attack(results["rows"], "adversarial", task="vqa")
+    assert scores == {"noise": 100, "red": 50, "green": 50, "blue": 75, "worst-case": 25}
+    assert by_attack(results["averages"], "srr")["worst-case"] == pytest.approx((0.75 + 0.6) / 2)
+    assert results["rows"][-1]["attacks"] == ["noise", "red", "green", "blue"]
+    pairs = {(each["first"], each["second"]): each for each in results["comparisons"]}
+    assert len(pairs) == 6
+    assert pairs["blue", "red"]["by_task"]["vqa"] == {"difference": -0.25, "interval": [-0.75, 0]}
+    assert pairs["blue", "red"]["difference"] == pytest.approx((-1 / 4 + 1 / 7 - 1 / 3) / 2)
+    assert "| blue minus red, 2/255    | -25 [-75, +0]" in format_tables(results)
 
 
-def test_limit_is_a_seeded_sample_that_grows_by_adding(run, folder, vit, tmp_path):
+def test_splits_are_scored_beside_the_pooled_task(setting):
+    rows = [
+        {"image": name, "question": "Is there a dog?", "answer": "yes", "category": "easy" if index < 2 else "hard"}
+        for index, name in enumerate(NAMES)
+    ]
+    results = setting.run(setting.victim(), tasks=[Pope(rows)])
+    row = results["rows"][-1]
+    splits = {name: (each["images"], each["clean"], each["accuracy"]) for name, each in row["splits"].items()}
+    assert (row["accuracy"], splits) == (25, {"easy": (2, 100, 50), "hard": (2, 100, 0)})
+    assert "| pope: hard | 2      | 100.0 | 0.0, SRR 100% [100%, 100%]" in format_tables(results)
+
+
+def test_unreadable_answers_are_wrong_and_counted(setting):
+    results = setting.run(setting.victim(wrong=""), (Pope,))
+    row = results["rows"][-1]
+    assert (row["clean_unreadable"], row["unreadable"], row["accuracy"]) == (0, 0.75, 25)
+    assert "75% unreadable" in format_tables(results)
+
+
+def broken(images, prompts):
+    raise RuntimeError("no kernel")
+
+
+@pytest.mark.parametrize(
+    ("victim", "message"),
+    [
+        (broken, "second failed on its first pope question.*no kernel"),
+        (lambda images, prompts: ["Bananas"] * len(prompts), r"8 of the 8 answers of second.*a dog\?.*got 'Bananas'"),
+    ],
+)
+def test_a_victim_that_cannot_be_scored_stops_the_run_before_any_attack(setting, victim, message):
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        setting.run({"first": setting.victim(), "second": victim}, (Pope,))
+    assert not list(setting.out.rglob("*.png"))
+    assert setting.run(setting.victim(), seed=1)["rows"]  # and the folder is bound to no settings
+
+
+def test_limit_is_a_seeded_sample_that_grows_by_adding(setting):
     def chosen(limit, seed):
-        out = tmp_path / f"out {limit} {seed}"
-        run(Brittle(folder, vit), limit=limit, seed=seed, out=out)
+        out = setting.root / f"out {limit} {seed}"
+        setting.run(setting.victim(), limit=limit, seed=seed, out=out, attacks=[])
         return frozenset(json.loads(line)["image"] for line in (out / "answers.jsonl").read_text().splitlines())
 
     assert len(chosen(2, 0)) == 2
     assert chosen(2, 0) < chosen(3, 0)
-    assert len({chosen(2, seed) for seed in range(6)}) > 1
+    assert len({chosen(2, seed) for seed in range(4)}) > 1
 
 
-def test_guidance_and_damaged_images_are_left_out(run, folder, vit, tmp_path, capsys):
-    victim, guidance = Brittle(folder, vit), tiny.write_images(tmp_path / "guidance", ["a.png", "b.png"], seed=5)
-    open_image(folder / NAMES[1]).save(guidance / "renamed.png")
-    (folder / NAMES[2]).write_bytes(b"damaged")
-    results = run(victim, attacks=["pa"], prototypes=Prototypes.build(vit, guidance, k=2))
-    assert results["left_out"] == {"guidance": [NAMES[1]], "unreadable": [NAMES[2]]}
+def test_every_image_that_is_left_out_is_named(setting, capsys):
+    victim, guidance = setting.victim(), tiny.write_images(setting.root / "guidance", ["a.png", "b.png"], seed=5)
+    open_image(setting.photos / NAMES[1]).save(guidance / "renamed.png")
+    (setting.photos / NAMES[2]).write_bytes(b"damaged")
+    rows = [{"image": name, "question": "Is there a dog?", "answer": "yes"} for name in [*NAMES, "absent\x1b[2J.jpg"]]
+    prototypes = Prototypes.build(setting.model, guidance, k=2)
+    results = setting.run(victim, tasks=[Pope(rows)], attacks=["pa"], prototypes=prototypes)
+    left_out = {"guidance": [NAMES[1]], "unreadable": [NAMES[2]], "not_found": {"pope": ["absent\x1b[2J.jpg"]}}
+    assert results["left_out"] == left_out
     assert {row["images"] for row in results["rows"]} == {2}
-    assert "Left out 1 guidance" in capsys.readouterr().err
+    errors = capsys.readouterr().err
+    assert "Left out 1 guidance" in errors
+    assert r"1 more annotated images were not found, such as absent\x1b[2J.jpg" in errors
+    later = setting.run(victim, tasks=[Pope(rows)])  # with no prototypes
+    assert (later["left_out"], later["rows"][-1]["attacks"]) == (left_out, ["noise", "pa", "veattack"])
 
 
-def test_report_is_self_contained_and_keeps_text_as_text(run, folder, vit, tmp_path):
-    victim = Brittle(folder, vit, wrong="<script>alert(1)</script>")
-    (folder / "<b>").mkdir()
-    (folder / NAMES[0]).rename(folder / "<b>" / NAMES[0])
-    run(victim)
-    page = (tmp_path / "out/report.html").read_text()
-    assert "<script" not in page
-    assert "&lt;script&gt;alert(1)" in page
-    assert f"&lt;b&gt;/{NAMES[0]}" in page
-    assert page.count("src=") == page.count('src="data:image/') == 3 * 4
+def test_a_folder_in_use_is_refused(setting):
+    setting.run(setting.victim())
+    with FileLock(setting.out / ".paattack.lock"):
+        for command in (lambda: setting.run(setting.victim()), lambda: rescore(setting.out)):
+            with pytest.raises(OSError, match="Another paattack command"):
+                command()
+
+
+def classified(root, model, count=24):
+    """Photos in the folder of the class that the model gives them."""
+    encoder = Encoder(model, processor="stock")
+    for label in range(5):
+        (root / str(label)).mkdir(parents=True)
+    for index, image in enumerate(tiny.images(count, (40, 48))):
+        with torch.no_grad():
+            tiny.pillow(image).save(root / str(int(encoder.logits(image[None]).argmax())) / f"{index}.png")
+    return root
+
+
+def test_attacks_beat_noise_from_photo_to_score(tmp_path, vit):
+    attacks = ["veattack-fast", "attackvlm-fast", "apgd"]
+    tasks = [Classes(classified(tmp_path / "classes", vit))]
+    results = evaluate(None, vit, tasks, attacks=attacks, eps=8 / 255, steps=10, precision="fp32", out=tmp_path / "out")
+    scores = by_attack(results["rows"], "adversarial")
+    assert results["rows"][0]["clean"] == 100
+    for each in results["comparisons"]:
+        assert each["second"] != "noise" or each["interval"][0] > 0, scores
+    assert scores["worst-case"] <= scores["apgd"] < scores["encoder-worst-case"]
+    assert results["rows"][-2]["attacks"] == ["noise", *attacks[:2]]
+    assert results["settings"]["white_box"] == {"apgd": "classes"}
+
+
+def test_apgd_needs_the_attacked_model_among_the_victims(setting):
+    with pytest.raises(ValueError, match="attacked model must be one of the victims"):
+        setting.run(setting.victim(), attacks=["apgd"])
+
+
+def test_an_attack_that_needs_captions_gets_the_victims_clean_ones(setting):
+    given = {}
+
+    class Recording(RED.func):
+        needs_labels = True
+
+        def run(self, images, labels):
+            given.update(zip(labels, images, strict=True))
+            return super().run(images, labels)
+
+    def victim(images, prompts):
+        return [f"brightness {np.asarray(image).sum()}" for image in images]
+
+    setting.run(victim, attacks={"labelled": lambda *args, **options: Recording(0, *args, **options)})
+    photos = [read_image(setting.photos / name) for name in annotations.NAMES]
+    assert len(given) == len(photos)
+    assert all(caption == f"brightness {int((image * 255).round().sum())}" for caption, image in given.items())

@@ -1,10 +1,8 @@
 import math
 
-import numpy as np
 import pytest
 
 from paattack_plugin.metrics import cider, cider_by_image, f1_score, is_yes, normalize_answer, vqa_accuracy
-from paattack_plugin.metrics.srr import PairedScores, bootstrap_interval, score_reduction_rate
 
 REFERENCES = {1: ["a red bus turns left"], 2: ["a dog sleeps on grass"], 3: ["two cats drink some milk"]}
 
@@ -77,23 +75,3 @@ def test_yes_is_judged_by_words():
     answers = ["Yes, a snowboard", "No.", "There is not one", "Yes. No doubt."]
     assert [is_yes(answer) for answer in answers] == [True, False, False, True]
     assert (f1_score(3, 1, 1), f1_score(0, 0, 0)) == (75, 0)
-
-
-def paired(clean, adversarial):
-    rows = ({str(index): [value, 1] for index, value in enumerate(values)} for values in (clean, adversarial))
-    return PairedScores(*rows, lambda total: total[0] / total[1])
-
-
-def test_bootstrap_is_paired_and_has_the_textbook_width():
-    clean = np.random.default_rng(0).uniform(1, 100, 400)
-    assert bootstrap_interval([paired(clean, clean / 4)], 0) == pytest.approx((0.75, 0.75))
-    assert bootstrap_interval([paired(clean, clean / 4), paired(clean, clean)], 0) == pytest.approx((0.375, 0.375))
-    coin = bootstrap_interval([paired([1] * 400, [0, 1] * 200)], 0)
-    assert coin == pytest.approx((0.5 - 1.96 * 0.025, 0.5 + 1.96 * 0.025), abs=0.006)
-
-
-def test_undefined_rates():
-    assert score_reduction_rate(80, 20) == 0.75
-    assert score_reduction_rate(0, 5) is None
-    assert bootstrap_interval([paired([1], [0])], 0) is None
-    assert bootstrap_interval([paired([1, 0, 0], [0, 0, 0])], 0) is None

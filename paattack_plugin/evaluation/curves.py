@@ -1,0 +1,41 @@
+"""Score against budget: a panel for each victim and task, a line for each attack."""
+
+import itertools
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ..files import printable
+from .table import Row, Section, levels
+
+
+def score_curves(sections: Sequence[Section]) -> Figure:
+    tasks = list(dict.fromkeys(task for section in sections for task in section.tasks))
+    figure = Figure(figsize=(1.8 + 3.4 * len(tasks), 3.1 * len(sections)), layout="constrained")
+    panels = figure.subplots(len(sections), len(tasks), squeeze=False)
+    attacks = list(dict.fromkeys(row["attack"] for section in sections for row in section.rows))
+    for (line, section), (column, task) in itertools.product(enumerate(sections), enumerate(tasks)):
+        if task in section.tasks:
+            _draw(panels[line, column], [row for row in section.rows if row["task"] == task], attacks)
+        else:
+            panels[line, column].set_axis_off()
+    handles = {handle.get_label(): handle for panel in panels.flat for handle in panel.get_lines()}
+    figure.legend(handles.values(), handles.keys(), loc="outside right center", frameon=False)
+    return figure
+
+
+def _draw(panel: Axes, rows: Sequence[Row], attacks: Sequence[str]) -> None:
+    shared = rows[0]
+    for index, attack in enumerate(attacks):
+        if own := sorted((row for row in rows if row["attack"] == attack), key=levels):
+            points = [(0, shared["clean"]), *((levels(row), row["adversarial"]) for row in own)]
+            style = "--" if "attacks" in own[0] else "-"  # a worst case
+            panel.plot(*zip(*points, strict=True), style, marker="osD^v"[index % 5], color=f"C{index}", label=attack)
+    if shared["blind"] is not None:
+        panel.axhline(shared["blind"], color="grey", linestyle=":", label="blind")
+    panel.set_title(printable(shared["victim"]), fontsize="medium", parse_math=False, wrap=True)
+    panel.set_ylabel(f"{shared['task']} ({shared['metric']})", parse_math=False)
+    panel.set(xlabel="eps, in 1/255", xticks=sorted({0, *map(levels, rows)}))
+    panel.update_datalim([(0, 0)])
+    panel.autoscale_view()

@@ -1,0 +1,68 @@
+"""What an attack needs beside the image: apgd its questions, and vt its clean caption."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from .panel import Files, Panel
+from .sample import Asked
+from .tasks import Captions, Question, Task, restore_task
+from .tasks.captions import PROMPT
+
+
+class _Questions(tuple[Question, ...]):
+    """An image is attacked again when its label's repr changes, so that names the victim too."""
+
+    victim_key = ""
+
+    def __repr__(self) -> str:
+        return repr((self.victim_key, *self))
+
+
+class WhiteBox:
+    """The attacked model as a victim, whose loss apgd raises."""
+
+    def __init__(self, panel: Panel, model: Any) -> None:
+        self._panel = panel
+        self._model = model
+
+    def victim(self) -> str:
+        """Its name, or the refusal."""
+        if (name := self._panel.name_of(self._model)) is None:
+            raise ValueError("apgd attacks the whole model, so the attacked model must be one of the victims.")
+        return name
+
+    def loss(self, photo: Tensor, questions: Sequence[Question]) -> Tensor:
+        return self._panel.victims[self.victim()].loss(photo, questions)
+
+    def labels(self, task: Task, matched: Asked, names: Iterable[str]) -> dict[str, Sequence[Question]]:
+        """Of those of `names` that `matched` has questions on."""
+
+        def label(name: str) -> _Questions:
+            found = _Questions(
+                replace(each, image=name, references=(task.target(each),), split="", id="") for each in matched[name]
+            )
+            found.victim_key = self._panel.stores[self.victim()].victim_key
+            return found
+
+        return {name: label(name) for name in names if name in matched}
+
+
+def choose_white_box_task(tasks: Sequence[Task], wanted: str | None, earlier: str | None) -> Task:
+    by_name = {task.name: task for task in tasks}
+    if earlier and wanted not in (None, earlier):
+        raise ValueError(f"In this folder apgd attacks the {earlier} task; use another folder for {wanted}.")
+    if (name := wanted or earlier or tasks[0].name) not in by_name:
+        raise ValueError(f"apgd is to attack the {name} task, which is not among those given: {', '.join(by_name)}.")
+    return by_name[name]
+
+
+def clean_captions(panel: Panel, model: Any, names: Iterable[str], clean: Files) -> Mapping[str, str]:
+    """The attacked model's where it is a victim, and otherwise the first victim's."""
+    task = restore_task(Captions.name)
+    assert task is not None
+    asked = {name: [Question(name, PROMPT, (), bare="")] for name in names}
+    (answers,) = panel.ask_clean(panel.name_of(model) or next(iter(panel.victims)), [(task, asked)], clean)
+    return {name: caption for name, (caption,) in answers.items()}

@@ -1,0 +1,88 @@
+import csv
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from paattack_plugin.evaluation import Pope, Vqa
+from paattack_plugin.evaluation.curves import score_curves
+from paattack_plugin.evaluation.report import render_report
+from paattack_plugin.evaluation.table import format_tables, sections
+from tests.annotations import NAMES
+from tests.evaluation.scripted import GREEN, RED, Setting, fooled_by
+
+VICTIM = "=1+1 <b>$\\input{x} 50% & a_b|c \x1b[2J é Ж"
+
+
+@pytest.fixture(scope="module")
+def evaluated(tmp_path_factory):
+    setting = Setting(tmp_path_factory.mktemp("outputs"))
+    victim = setting.victim(wrong="<script>alert(1)</script>", holds=fooled_by({0, 1}, {1, 2}))
+    (setting.photos / "<b>").mkdir()
+    (setting.photos / NAMES[0]).rename(setting.photos / "<b>" / NAMES[0])
+    attacks = {"red_1": RED, "green": GREEN}
+    return setting.out, setting.run({VICTIM: victim}, (Vqa, Pope), attacks=attacks, eps=[2 / 255, 4 / 255])
+
+
+def test_report_is_self_contained_and_keeps_text_as_text(evaluated):
+    page = (evaluated[0] / "report.html").read_text()
+    assert "<script" not in page
+    assert "<b>$" not in page
+    assert "&lt;script&gt;alert(1)" in page
+    assert f"&lt;b&gt;/{NAMES[0]}" in page
+    assert page.count("src=") == page.count('src="data:image/') == 7 * 4 + 1
+    assert re.findall("<dt>(.*?)</dt>", page)[1:5] == ["Protocol", "Steps", "Seed", "Precision"]
+
+
+def test_the_gallery_marks_wrong_answers_and_not_changed_ones(tmp_path):
+    setting = Setting(tmp_path)
+    setting.run(setting.victim(wrong="Dog."), attacks=[], out=tmp_path / "changed")
+    setting.run(lambda images, prompts: ["cat"] * len(prompts), attacks=[], out=tmp_path / "wrong")
+    marked = [(tmp_path / name / "report.html").read_text().count('class="wrong"') for name in ("changed", "wrong")]
+    assert marked == [0, 2 * 4]
+
+
+def test_a_clipped_interval_looks_clipped(evaluated):
+    results = evaluated[1]
+    stretched = {**results, "rows": [{**results["rows"][0], "interval": [-4, 0.5]}, *results["rows"][1:]]}
+    assert [render_report(each, [], {}, None).count(b'"interval clipped"') for each in (results, stretched)] == [0, 1]
+
+
+def test_names_print_escaped(evaluated):
+    assert r"\x1b[2J é Ж" in format_tables(evaluated[1])
+
+
+def test_csv_has_every_figure_and_no_formula(evaluated):
+    out, results = evaluated
+    with (out / "results.csv").open(encoding="utf-8-sig", newline="") as file:
+        lines = list(csv.DictReader(file))
+    assert {line["victim"] for line in lines} == {f"'{VICTIM}"}
+    found = {(each["attack"], float(each["eps"]), each["task"]): each for each in lines}
+    assert len(found) == len(lines)
+    for row in [*results["rows"], *results["averages"]]:
+        line = found.pop((row["attack"], row["eps"], row.get("task", "average")))
+        assert [float(line[name]) for name in ("srr", "srr_low", "srr_high")] == [row["srr"], *row["interval"]]
+    assert not found
+
+
+def test_tex_has_the_shape_of_table_1(evaluated):
+    tex = (evaluated[0] / "results.tex").read_text()
+    assert r"=1+1 \textless{}b\textgreater{}\$\textbackslash{}input\{x\} 50\% \& a\_b" in tex
+    assert r" & red\_1 & 50.0 & 50.0 & 50.0 & 50.0 & 50.0 & 50.0 \\" in tex
+    assert r" & worst-case & 25.0 & 25.0 & 25.0 & 25.0 & 75.0 & 75.0 \\" in tex
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_tex_compiles(evaluated, tmp_path):
+    shutil.copy(evaluated[0] / "results.tex", tmp_path)
+    document = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{results}\end{document}"
+    (tmp_path / "paper.tex").write_text(document)
+    subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, stdin=subprocess.DEVNULL, check=True)
+
+
+def test_curves_start_at_the_clean_score(evaluated):
+    out, results = evaluated
+    assert (out / "curves.pdf").read_bytes().startswith(b"%PDF")
+    lines = {line.get_label(): line.get_xydata().tolist() for line in score_curves(sections(results)).axes[0].lines}
+    assert lines["worst-case"] == [[0, 100], [2, 25], [4, 25]]
