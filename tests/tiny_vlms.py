@@ -45,12 +45,14 @@ def chat(image="<image>"):
 
 
 def talkative(model, seed):
-    """Random weights would say special tokens, which decode to nothing, or repeat the prompt's last word."""
+    """Random weights would say special tokens, which decode to nothing, and BLIP's would ignore the image."""
     lively(model, seed)
     with torch.no_grad():
         for name, module in model.named_modules():
             if name.endswith(("lm_head", "predictions.decoder")):
                 module.weight[: len(SPECIAL)] = 0
+            elif name.startswith("text_") and name.endswith(("crossattention.self.query", "crossattention.self.value")):
+                module.weight *= 3
     return model
 
 

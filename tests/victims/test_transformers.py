@@ -215,7 +215,9 @@ def test_the_attacked_model_tiles_by_default_and_only_normalises_under_the_paper
     model, processor = shared(family)
     victim, encoder = TransformersVictim(model, processor), Encoder(model, processor=processor)
     stock = documented_inputs(family, processor, WIDE, question("dog"))["pixel_values"]
-    assert torch.equal(victim.facing(encoder.for_files(True), True, WIDE).inputs([WIDE], ["dog"])["pixel_values"], stock)
+    assert torch.equal(
+        victim.facing(encoder.for_files(True), True, WIDE).inputs([WIDE], ["dog"])["pixel_values"], stock
+    )
     framed = encoder.for_files(False).frame(WIDE)
     pixels = victim.facing(encoder.for_files(False), False, framed).inputs([framed], ["dog"])["pixel_values"]
     levels = torch.tensor(bytearray(framed.tobytes())).view(1, framed.height, framed.width, 3).permute(0, 3, 1, 2)
@@ -252,4 +254,6 @@ def test_real_blip_answers_bare_questions():
 def test_a_saved_model_gets_its_stock_processor(tmp_path):
     victim = TransformersVictim(load_model(tiny_vlms.save("internvl", tmp_path)))
     prompts = ["dog", "a red cat"]
-    assert victim([WIDE, TALL], prompts, max_new_tokens=3) == TransformersVictim(*shared("internvl"))([WIDE, TALL], prompts, 3)
+    assert victim([WIDE, TALL], prompts, max_new_tokens=3) == TransformersVictim(*shared("internvl"))(
+        [WIDE, TALL], prompts, 3
+    )
