@@ -23,8 +23,9 @@ _PANEL_INCHES = 3.4
 
 def save(figure: Figure, path: StrPath) -> None:
     """In the format that the suffix names. A PDF's fonts are TrueType, as publishers refuse Type 3."""
+    kind = Path(path).suffix[1:]
     with atomic_file(Path(path)) as file, rc_context({"pdf.fonttype": 42}):
-        figure.savefig(file, format=Path(path).suffix[1:], dpi=110, bbox_inches="tight")
+        figure.savefig(file, format=kind, dpi=300 if kind == "pdf" else 110, bbox_inches="tight")
 
 
 def save_png_and_pdf(figure: Figure, path: StrPath) -> None:

@@ -59,6 +59,8 @@ def attack_files(
     """
     if attack.needs_labels and (unlabelled := [name for name in sources if name not in (labels or {})]):
         raise ValueError(f"{attack.attack} needs a label for each image, and {unlabelled[0]} has none.")
+    if outside := [name for name in sources if Path(name).anchor or ".." in Path(name).parts]:
+        raise ValueError(f"The name {outside[0]!r} would be written outside {out}; names are relative paths.")
     with locked(out):
         sizes = shards.on_leader(lambda: clean_sizes(sources, keep_size, max_side))
         run = _Run(attack, sources, AdversarialDataset(out), keep_size, max_side, labels, cache)

@@ -37,6 +37,12 @@ def test_photos_of_one_size_are_batched(vit, sources, tmp_path):
     assert list(AdversarialDataset(tmp_path / "out").rows()) == list(sources)
 
 
+def test_no_name_leads_out_of_the_folder(vit, sources, tmp_path):
+    for name in ("../../a", str(tmp_path / "a")):
+        with pytest.raises(ValueError, match="outside"):
+            attack_files(Recording(vit), {name: sources["photo 0"]}, tmp_path / "out")
+
+
 def test_the_callers_attack_still_takes_tensors_as_they_are(vit, sources, tmp_path, x):
     attack = Recording(vit)
     before = attack(x)
