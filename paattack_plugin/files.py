@@ -23,6 +23,10 @@ def errors_naming(path: StrPath) -> Iterator[None]:
         if error.errno is None or error.filename is not None:
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+    except RuntimeError as error:  # torch.save hides the cause behind its own
+        if not isinstance(cause := error.__context__, OSError):
+            raise
+        raise OSError(cause.errno, cause.strerror, os.fspath(path)) from error
 
 
 @contextmanager

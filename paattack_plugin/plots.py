@@ -61,7 +61,7 @@ def token_weights(image: Tensor, weights: Tensor, grid: tuple[int, int] | None =
     figure, panels = _panels(1 + len(weights), image, extra_height=0.45)
     _show(panels[0], image, "Image")
     # One scale for all stages; the square root keeps a peaked stage from washing the others out.
-    scale = PowerNorm(0.5, vmin=0, vmax=relative.max())
+    scale = PowerNorm(0.5, vmin=relative.min(), vmax=relative.max())
     for stage, (panel, values) in enumerate(zip(panels[1:], relative, strict=True), 1):
         _show(panel, image.float().mean(0).expand(3, -1, -1), f"Stage {stage} token weights")
         extent = (-0.5, width - 0.5, height - 0.5, -0.5)

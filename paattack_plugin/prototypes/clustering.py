@@ -133,7 +133,7 @@ def _centred_columns(features: Any) -> Iterator[Tensor]:
 def k_means(scores: np.ndarray, k: int, seed: int, device: torch.device) -> np.ndarray:
     import faiss
 
-    index = faiss.IndexFlatL2(scores.shape[1])
+    index: Any = faiss.IndexFlatL2(scores.shape[1])
     if device.type == "cuda" and faiss.get_num_gpus():  # faiss.Kmeans would take every GPU
         resources = faiss.StandardGpuResources()
         resources.setTempMemory(_FAISS_GPU_SCRATCH)

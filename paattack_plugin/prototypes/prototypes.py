@@ -144,7 +144,9 @@ class Prototypes:
     ) -> "Prototypes":
         found = cluster(features, k, pca_dim, seed, device)
         members = zip(images, found.labels.tolist(), found.distances.tolist(), strict=True)
-        guidance = tuple(GuidanceImage(name, digest, *place, look) for (name, digest, look), *place in members)
+        guidance = tuple(
+            GuidanceImage(name, digest, label, distance, look) for (name, digest, look), label, distance in members
+        )
         settings = {"k": int(k), "pca_dim": int(pca_dim), "components": found.components, "seed": int(seed)}
         return cls(found.prototypes, None, settings, guidance)
 

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 
 from ..attacks import EncoderAttack
 from ..checks import check_count
-from ..encoders import Encoder
+from ..encoders import Encoder, EncoderIdentity
 from ..execution.borrowing import module_modes
 from ..execution.precision import resolved_precision
 from ..files import printable
@@ -22,8 +22,13 @@ from .dataset import OUTPUTS, AdversarialDataset
 from .folder import Settings
 
 # Those that decide a photo's clean file and clean tokens.
-VIEW_SETTINGS = ("architecture", "feature_layer", "resolution", "mean", "std", "weights")
-VIEW_SETTINGS += ("precision", "keep_size", "max_side", "preprocessing")
+VIEW_SETTINGS = (
+    *(field.name for field in fields(EncoderIdentity)),
+    "precision",
+    "keep_size",
+    "max_side",
+    "preprocessing",
+)
 _TILED_SIZE = (900, 1400)  # any model that tiles does so at this size
 
 

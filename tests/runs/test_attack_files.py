@@ -1,3 +1,5 @@
+import resource
+
 import pytest
 
 from paattack_plugin import Encoder, VEAttack
@@ -41,6 +43,16 @@ def test_no_name_leads_out_of_the_folder(vit, sources, tmp_path):
     for name in ("../../a", str(tmp_path / "a")):
         with pytest.raises(ValueError, match="outside"):
             attack_files(Recording(vit), {name: sources["photo 0"]}, tmp_path / "out")
+
+
+def test_a_full_disk_names_the_path_of_a_saved_data_set(vit, x, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"saved\.pt"):
+            Recording(vit).save([x], tmp_path / "saved.pt", verbose=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_the_callers_attack_still_takes_tensors_as_they_are(vit, sources, tmp_path, x):
