@@ -1,7 +1,7 @@
 """The torchattacks base of every attack here: it checks the input and enforces eps for all of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from ..checks import check_batch, check_choice, check_count, check_pixel_amount,
 from ..choices import PRECISIONS
 from ..encoders import Encoder
 from ..execution.borrowing import module_modes
-from ..execution.compiling import compiled_blocks
+from ..execution.compiling import CompiledBlocks
 from ..optimization import MomentumRule, Objective, SignRule, StepRule, ascend
 from ..optimization.rules import Course
 from .datasets import SavesDatasets
@@ -75,6 +75,7 @@ class EncoderAttack(SavesDatasets):
         self.progress = progress
         self.compile = compile
         self.step_rule = step_rule
+        self._compiled = CompiledBlocks()
         self._tokens_that_fit: int | None = None  # known once memory has run out
         self.check_options()
 
@@ -202,7 +203,7 @@ class EncoderAttack(SavesDatasets):
         rounded = self.eps * 255 > 1 - 1e-6  # a smaller budget is only for pipelines that keep floats
         with encoder.tuned(self.precision, rounded) as tuned, module_modes(encoder.model, self._trains):
             tuned.check_attackable(images)
-            with compiled_blocks(tuned.tower.blocks if self.compile else ()):
+            with self._compiled.running(tuned.tower.blocks) if self.compile else nullcontext():
                 yield tuned
 
     def _batch_size(self, encoder: Encoder, images: Tensor) -> tuple[int, int]:

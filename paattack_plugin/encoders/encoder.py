@@ -1,7 +1,7 @@
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..checks import check_batch, check_count
-from ..execution.borrowing import plain_execution, stand_in_weights
+from ..execution.borrowing import plain_execution, replaced_forward, stand_in_weights
 from ..execution.precision import compute_dtype, tokens_per_batch, weight_casts
 from ..execution.soundness import check_gradients_pass, check_placement
 from ..execution.taps import Forward
@@ -284,7 +284,10 @@ class Encoder:
             torch.autocast(self.device.type, enabled=False),
             stand_in_weights(self.model, weight_casts(modules, tower.blocks, encoder._dtype)),
             plain_execution(tower.module, tower.stem, self._wrapper and self._wrapper.module),
+            ExitStack() as stack,
         ):
+            for module, forward in tower.quicker_forwards().items():
+                stack.enter_context(replaced_forward(module, forward))
             yield encoder
 
     def _feeder(self) -> Feeder:

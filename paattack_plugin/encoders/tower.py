@@ -88,6 +88,10 @@ class Tower(ABC):
     def frame(self, pipeline: Pipeline, image: Image.Image) -> Image.Image:
         return pipeline.frame(image)
 
+    def quicker_forwards(self) -> dict[nn.Module, Callable[..., Any]]:
+        """Equivalents for modules that spell out what one fused kernel does."""
+        return {}
+
     def vision_modules(self) -> list[nn.Module]:
         """All that an attack runs."""
         return list(self.module.modules())
