@@ -205,14 +205,17 @@ def test_version_1_answers_are_taken_over_after_a_check(run, monkeypatch):
 
 
 def test_version_1_answers_are_not_lent_to_another_victim(run):
-    victim = released_victim()
-    victim.processor.chat_template = "two red " + victim.processor.chat_template + " on grass"
-    earlier, now = run.read(run.keys["hf:model"]), run.read(run.ask("hf:model", victim))
-    shutil.rmtree(run.root)
-    assert earlier != now == run.read(run.ask("hf:model", victim))
+    victim, own = released_victim(), run.read(run.keys["hf:model"])
+    for file in run.root.glob("*.json"):  # as a defence left them, under the same weights
+        file.write_text(json.dumps(dict.fromkeys(json.loads(file.read_text()), "defended")))
+    assert run.read(run.ask("hf:model", victim)) == own
+
     defended = Blurring(victim.model, victim.processor)
     defended.keep_size = False
     assert defended.version_1_key("hf:model") is None
+    assert TransformersVictim(victim.model).version_1_key("hf:model") is None  # which resizes and tiles
+    victim.processor.chat_template += " be brief"
+    assert victim.version_1_key("hf:model") is None
 
 
 def test_a_changed_function_is_not_given_its_version_1_answers(run):

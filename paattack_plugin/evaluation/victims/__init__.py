@@ -5,6 +5,7 @@ from .chat import ChatVictim
 from .classifiers import ClassifierVictim, ZeroShotVictim
 from .factory import make_victim
 from .generating import TransformersVictim
+from .local import LocalVictim
 
 __all__ = [
     "ChatVictim",

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from os.path import commonprefix
 from typing import Any
@@ -111,7 +111,10 @@ class TransformersVictim(LocalVictim):
         adapted = hasattr(self.model, "peft_config") or self.may_change_unseen()
         if self.keep_size or penalised or adapted or not dialect_of(self.model).marks_image:
             return None
-        return version_1_digest(self.model)
+        with suppress(OSError, ValueError):  # its key left out the processor, which was the stock one by default
+            if stock_processor(self.model).chat_template == self.processor.chat_template:
+                return version_1_digest(self.model)
+        return None
 
     def loss(self, photo: Tensor, questions: Sequence[Question]) -> Tensor:
         """Each question counts the same, and so does each of its references."""
