@@ -38,21 +38,13 @@ def try_architecture(name):
 
 def try_model(model, processor):
     before = copy.deepcopy(model.state_dict())
-    photos = pictures(5)
+    clean, guidance = pictures(5).split([1, 4])
     try:
-        encoder = Encoder(model, processor=processor)
+        results = attack(Encoder(model, processor=processor), clean, guidance)
     except (ValueError, TypeError) as error:
-        # One that escapes from transformers or torch names neither the model nor the cause.
-        return Outcome(REFUSED if type(model).__name__ in str(error) else FAULT, str(error))
+        # One that escapes from transformers or torch is no refusal.
+        return Outcome(REFUSED if str(error).startswith(f"{type(model).__name__} ") else FAULT, str(error))
 
-    clean, options = photos[:1], {"eps": LEVELS / 255, "seed": 0}
-    prototypes = Prototypes.build(encoder, photos[1:], k=2)
-    signs = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0)).sign()
-    results = {
-        "noise": (clean + signs * LEVELS / 255).clamp(0, 1),
-        "VEAttack": VEAttack.fast(encoder, **options)(clean),
-        "PA-Attack": PAAttack.fast(encoder, prototypes, **options)(clean),
-    }
     changed = [name for name, value in model.state_dict().items() if not torch.equal(value, before[name])]
     if changed:
         return Outcome(FAULT, f"changed {changed[0]}")
@@ -68,12 +60,23 @@ def try_model(model, processor):
     return Outcome(WORKS if strong else FAULT, ", ".join(f"{name} {drift:.4f}" for name, drift in drifts.items()))
 
 
+def attack(encoder, clean, guidance):
+    options = {"eps": LEVELS / 255, "seed": 0}
+    signs = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0)).sign()
+    return {
+        "noise": (clean + signs * LEVELS / 255).clamp(0, 1),
+        "VEAttack": VEAttack.fast(encoder, **options)(clean),
+        "PA-Attack": PAAttack.fast(encoder, Prototypes.build(encoder, guidance, k=2), **options)(clean),
+    }
+
+
 @torch.no_grad()
 def features(model, processor, image):
     """(N, d): all that the language model is given of a Pillow image, by the call that `generate` makes."""
     read = getattr(model.base_model, "get_image_features", None) or model.get_image_features
     names = inspect.signature(read).parameters
     inputs = processor(images=[image], return_tensors="pt").to(model.dtype)
+    inputs["qformer_input_ids"] = torch.tensor([[1, 2, 3]])  # InstructBLIP's features depend on the prompt
     output = read(**{name: value for name, value in inputs.items() if name in names}, return_dict=True)
     return torch.cat(list(rows([output.pooler_output, output.get("deepstack_features")])))
 

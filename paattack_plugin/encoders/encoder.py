@@ -269,6 +269,7 @@ class Encoder:
         """Refuse what would run, but be attacked only in part."""
         check_gradients_pass([part for block in self.tower.blocks for part in block.modules()], self.device)
         self._feeder().check_wrapper((x.shape[-2], x.shape[-1]))
+        self.tower.check_attackable(self.view_layers)
 
     @contextmanager
     def tuned(self, precision: str = "auto", rounded: bool = True) -> Iterator["Encoder"]:

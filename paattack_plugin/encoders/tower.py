@@ -96,6 +96,9 @@ class Tower(ABC):
         """All that an attack runs."""
         return list(self.module.modules())
 
+    def check_attackable(self, read: Callable[[Tensor], Tensor]) -> None:  # noqa: B027
+        """Any refusals of the family's own. `read` gives the features of [0, 1] photos, as the attack will."""
+
     def embed_text(self, words: Sequence[str], tokenizer: Any = None) -> Tensor:
         raise ValueError(
             f"{type(self.owner).__name__} has no text tower. Pass a whole CLIP or SigLIP model, "
