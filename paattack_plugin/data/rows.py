@@ -33,17 +33,25 @@ def column_key(name: object) -> str:
     return re.sub(r"[\s_-]", "", str(name)).casefold()
 
 
+@lru_cache(maxsize=256)
+def _with_keys(names: tuple[str, ...]) -> list[tuple[str, str]]:
+    return [(name, column_key(name)) for name in names]
+
+
 def text(value: object) -> str:
     """A field that has to be text. Numbers pass, since answers such as 2 are often stored as numbers."""
-    if not isinstance(value, str | numbers.Real):
+    if isinstance(value, str):
+        return value.strip()
+    if not isinstance(value, numbers.Real):
         raise TypeError(f"expected text but found {value!r:.60}")
     # A table's column of whole numbers turns to floats once it has a gap.
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def identifier(value: object) -> str:
     """An id or a label. In a table's text too, 7.0 is 7."""
-    return re.sub(r"^([0-9]+)\.0+$", r"\1", text(value))
+    whole, _, fraction = (written := text(value)).partition(".")
+    return whole if whole.isdecimal() and set(fraction) == {"0"} else written
 
 
 def usual_spellings(names: Iterable[str], ignore_case: bool = True) -> dict[str, str]:
@@ -107,7 +115,10 @@ class Row:
 
     def column(self, *names: str) -> str | None:
         """The first of these columns that has a value here."""
-        return next((name for name in names if not is_blank(self.cells.get(column_key(name)))), None)
+        for name, key in _with_keys(names):
+            if key in self.cells and not is_blank(self.cells[key]):
+                return name
+        return None
 
     def get(self, *names: str) -> Any:
         name = self.column(*names)
@@ -125,15 +136,15 @@ class Row:
 
     def numbered(self, *names: str) -> list[Any]:
         """The values of columns such as caption_1, caption_2."""
-        pattern = re.compile(rf"(?:{'|'.join(map(column_key, names))})\d+")
-        return [value for key, value in self.cells.items() if pattern.fullmatch(key) and not is_blank(value)]
+        found = (key for key in self.cells if key not in names and key.rstrip("0123456789") in names)
+        return [self.cells[key] for key in found if not is_blank(self.cells[key])]
 
 
 def named_cells(pairs: Iterable[tuple[Any, Any]], place: str) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for name, value in pairs:
         key = column_key(name)
-        if is_blank(cells.get(key)):
+        if key not in cells or is_blank(cells[key]):
             cells[key] = value
         elif key and not is_blank(value) and value != cells[key]:
             raise LayoutError(f'{place}: two columns are named "{name}", and they differ')
