@@ -18,7 +18,7 @@ from paattack_plugin.cli import options
 from paattack_plugin.execution.precision import resolved_precision
 from paattack_plugin.runs.dataset import AdversarialDataset
 from paattack_plugin.runs.lock import locked
-from tests import tiny
+from tests import tiny, tiny_vlms
 
 NAMES = ["a.jpg", "a.png", "trip/a.JPG", "旅 行/é.webp"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
@@ -145,6 +145,15 @@ def test_figures_are_added_to_a_finished_run_and_go_with_a_redone_image(paattack
     tiny.write_images(photos, ["tall.bmp"], seed=1)
     paattack(*command)
     assert not list((out / "figures").iterdir())
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "llava_next"])
+def test_a_tiled_photo_gets_its_thumbnails_weights(paattack, photos, tmp_path, out, family):
+    model, prototypes = ["--model", tiny_vlms.save(family, tmp_path / family)], tmp_path / "p"
+    assert paattack("prototypes", photos, *model, "--k", "2", "--out", prototypes)[0] == 0
+    assert paattack("attack", photos, *model, "--prototypes", prototypes, "--steps", "3", "--out", out)[0] == 0
+    weights = torch.tensor(AdversarialDataset(out).record(NAMES[0])["trace"]["weights"])
+    assert weights.flatten(1).shape == (2, Prototypes.load(prototypes).tokens.shape[1])
 
 
 def test_a_deleted_source_leaves_the_manifest(paattack, command, photos, out):

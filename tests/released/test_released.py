@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 from paattack_plugin import Encoder, Prototypes, VEAttack, load_model, read_image
 from paattack_plugin.cli import main
+from paattack_plugin.evaluation import Pope, Vqa, evaluate
 from paattack_plugin.images import open_image
 from paattack_plugin.runs.dataset import AdversarialDataset
 from tests import annotations, tiny, tiny_vlms
@@ -91,6 +93,34 @@ def test_a_folder_is_not_continued_by_another_attack(capsys, family, flags, refu
     assert main(command) == 2
     assert refusal in capsys.readouterr().err
     assert not flags or main([*command, *flags]) == 0
+
+
+def test_evaluation_folder_keeps_its_images_answers_and_scores():
+    """Its answers are asked again, since a version 1 key does not cover all that can change them."""
+    released = json.loads(Path("evaluation/results.json").read_text())["rows"]
+    images, answers = stamps("evaluation/images/*/*/*"), stamps("evaluation/answers/*")
+    run = partial(
+        evaluate,
+        "photos",
+        load_model("hf:model"),
+        [Pope("pope.jsonl"), Vqa("q.json", "a.json")],
+        out="evaluation",
+        prototypes="prototypes.safetensors",
+        victims={
+            "function": lambda _, prompts: ["yes" if "dog" in p else "no" if "car" in p else "dog" for p in prompts]
+        },
+        model_name="hf:model",
+        steps=(1, 2),
+        precision="fp32",
+    )
+    with pytest.raises(ValueError, match="--no-keep-size"):
+        run()
+    rows = {(row["victim"], row["task"], row["attack"]): row for row in run(keep_size=False)["rows"]}
+    assert stamps("evaluation/images/*/*/*") == images
+    assert stamps("evaluation/answers/*").items() >= answers.items()
+    for old in released:
+        new = rows[old["victim"], old["task"], old["attack"]]
+        assert (new["clean"], new["adversarial"]) == (old["clean"], old["adversarial"])
 
 
 def test_saved_data_set():
