@@ -7,6 +7,7 @@ import pytest
 
 from examples import ablation
 from tests import annotations, tiny
+from tests.evaluation.scripted import save_yes_or_no_llava
 
 
 def numbers(script, capsys):
@@ -39,11 +40,28 @@ def test_custom_encoder(capsys):
     assert last > first + 0.3
 
 
-def test_ablation_runs_every_study(llava_name, tmp_path):
+@pytest.fixture
+def ablation_arguments(tmp_path):
     photos = tiny.write_images(tmp_path / "photos", annotations.NAMES[:1])
     guidance = tiny.write_images(tmp_path / "guidance", [f"{index}.png" for index in range(9)], seed=1)
-    arguments = [photos, "--model", llava_name, "--guidance", guidance, "--pope", *annotations.pope(tmp_path)]
-    ablation.main([*map(str, arguments), "--k=2", "--max-images=9", "--step-share=0.04", f"--out={tmp_path}/out"])
+    model = save_yes_or_no_llava(tmp_path / "model")
+    arguments = [photos, "--model", model, "--guidance", guidance, "--pope", *annotations.pope(tmp_path)]
+    return [*map(str, arguments), "--k=2", "--max-images=9", f"--out={tmp_path}/out"]
+
+
+def test_ablation_under_the_fast_preset(ablation_arguments, tmp_path):
+    ablation.main([*ablation_arguments, "--study=components", "--fast", "--no-keep-size", "--step-share=0.5"])
+    attacks = json.loads((tmp_path / "out/components/results.json").read_text())["settings"]["attacks"]
+    assert [attacks[f"{label}_eps4"]["steps"] for label in ("PG 100", "none 150", "PG+AE+TS 150")] == [
+        [8],
+        [12],
+        [4, 8],
+    ]
+    assert attacks["PG 100_eps4"]["step_rule"] and not attacks["PG 100_eps4"]["keep_size"]
+
+
+def test_ablation_runs_every_study(ablation_arguments, tmp_path):
+    ablation.main([*ablation_arguments, "--step-share=0.02"])
     variants = {}
     for path in tmp_path.glob("out/*/results.json"):
         attacks = json.loads(path.read_text())["settings"]["attacks"].values()

@@ -72,7 +72,7 @@ def _lines_by_budget(
     tasks: Sequence[TaskAnswers], white_box: Collection[str]
 ) -> Iterator[tuple[float, dict[str, _Line]]]:
     unattacked = [
-        (_Scores.of(each.task, each.clean.answered), each.blind and _Scores.of(each.task, each.blind.answered))
+        (_Scores.of(each.task, each.clean.answered), _Scores.of(each.task, each.blind.answered) if each.blind else None)
         for each in tasks
     ]
     for eps in sorted({folder.eps for each in tasks for folder, _ in each.attacked}):

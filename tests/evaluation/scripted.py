@@ -76,5 +76,16 @@ class Setting:
         return evaluate(self.photos, self.model, tasks, victims=victims, **options)
 
 
+def save_yes_or_no_llava(folder, seed=0):
+    """A small LLaVA whose answers can be read: one word, yes or no."""
+    name, model = tiny.save_llava(folder, seed), tiny.llava(seed)
+    yes, no = tiny.WORDS.index("yes"), tiny.WORDS.index("no")
+    model.lm_head.weight.data[no + 1 :] = 0
+    model.lm_head.weight.data[no] = -model.lm_head.weight.data[yes]
+    model.generation_config.eos_token_id = [yes, no]
+    model.save_pretrained(folder)
+    return name
+
+
 def by_attack(entries, key, **wanted):
     return {each["attack"]: each[key] for each in entries if each.items() >= wanted.items()}
