@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import subprocess
@@ -10,7 +11,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from paattack_plugin.attacks import expand
+from paattack_plugin.choices import STANDARD
 from paattack_plugin.cli.evaluate import TASK_FLAGS
 from paattack_plugin.evaluation.tasks import TASKS
 from tests import annotations, tiny
@@ -59,12 +60,12 @@ def test_every_attack_budget_and_victim(paattack, command, model, prototype_file
     assert status == 0, errors
     assert "evaluating 2 of the 4 images" in errors
     assert "Budgets: 2/255, 8/255" in errors
-    assert output.count("| worst-case 8/255") == output.count(" minus veattack, 8/255") / len(expand(["standard"])) == 2
+    assert output.count("| veattack minus noise, 8/255") == 2
     found = results(tmp_path / "out")["rows"]
-    assert (
-        len({(row["victim"], row["attack"], row["eps"], row["task"]) for row in found})
-        == 2 * (3 + len(expand(["standard"]))) * 2 * 2
+    expected = itertools.product(
+        [model, other], ["noise", "veattack", *STANDARD, "worst-case"], [2 / 255, 8 / 255], ["vqa", "pope"]
     )
+    assert sorted((row["victim"], row["attack"], row["eps"], row["task"]) for row in found) == sorted(expected)
     assert all(0 < row["linf"] <= row["eps"] for row in found)
     assert paattack("report", tmp_path / "out")[:2] == (0, output)
 

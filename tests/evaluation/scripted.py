@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from transformers import AutoProcessor
 
 from paattack_plugin.attacks import SignNoise
 from paattack_plugin.evaluation import Vqa, evaluate
@@ -80,8 +81,15 @@ def save_yes_or_no_llava(folder, seed=0):
     """A small LLaVA whose answers can be read: one word, yes or no."""
     name, model = tiny.save_llava(folder, seed), tiny.llava(seed)
     yes, no = tiny.WORDS.index("yes"), tiny.WORDS.index("no")
-    model.lm_head.weight.data[no + 1 :] = 0
-    model.lm_head.weight.data[no] = -model.lm_head.weight.data[yes]
+    photos = list(map(tiny.pillow, tiny.images(4, (40, 48))))
+    prompts = ["<image> Is there a dog?\nAnswer Yes or No."] * len(photos)
+    inputs = AutoProcessor.from_pretrained(folder)(images=photos, text=prompts, return_tensors="pt")
+    with torch.no_grad():
+        states = model.model(**inputs).last_hidden_state[:, -1]
+        # One of these photos gets a no, so the answer depends on the picture.
+        direction = torch.linalg.pinv(states) @ torch.tensor([1.0, -1, 1, 1])
+        model.lm_head.weight[:] = 0
+        model.lm_head.weight[yes], model.lm_head.weight[no] = direction, -direction
     model.generation_config.eos_token_id = [yes, no]
     model.save_pretrained(folder)
     return name
