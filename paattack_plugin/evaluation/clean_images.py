@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageChops, ImageStat
 
+from ..encoders import Encoder
 from ..files import write_bytes
 from ..images import encode_png, nearest_levels, open_image, to_tensor
 from ..runs import shards
@@ -14,6 +15,7 @@ from ..runs.dataset import AdversarialDataset
 from .layout import BLIND, PENDING
 
 _GREY = (128, 128, 128)
+_SAME_LEVELS = 2
 
 
 @contextmanager
@@ -37,6 +39,14 @@ def write_blind(out: Path, like: Path) -> None:
     """Once for a folder, so that every victim is asked about the same file."""
     if not (out / BLIND).exists():
         _write(out / BLIND, Image.new("RGB", open_image(like).size, _GREY))
+
+
+def check_frame_keeps_boxes(encoder: Encoder) -> None:
+    """Boxes are relative to the photo's edges, so they survive a stretch but no crop or padding."""
+    ramp = Image.linear_gradient("L").rotate(90).resize((600, 300)).convert("RGB")
+    framed = encoder.frame(ramp)
+    if ImageStat.Stat(ImageChops.difference(framed, ramp.resize(framed.size))).mean[0] > _SAME_LEVELS:
+        raise ValueError("--no-keep-size crops or pads this model's photos, which moves the boxes; keep their size.")
 
 
 def _write(path: Path, image: Image.Image) -> None:

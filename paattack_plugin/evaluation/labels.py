@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from .panel import Files, Panel
-from .sample import Asked
+from .sample import Asked, say
 from .tasks import Captions, Question, Task, restore_task
 from .tasks.captions import PROMPT
 
@@ -59,10 +59,12 @@ def choose_white_box_task(tasks: Sequence[Task], wanted: str | None, earlier: st
     return by_name[name]
 
 
-def clean_captions(panel: Panel, model: Any, names: Iterable[str], clean: Files) -> Mapping[str, str]:
-    """The attacked model's where it is a victim, and otherwise the first victim's."""
-    task = restore_task(Captions.name)
-    assert task is not None
-    asked = {name: [Question(name, PROMPT, (), bare="")] for name in names}
-    (answers,) = panel.ask_clean(panel.name_of(model) or next(iter(panel.victims)), [(task, asked)], clean)
-    return {name: caption for name, (caption,) in answers.items()}
+def clean_captions(panel: Panel, sources: Mapping[str, str], clean: Files, known: dict[str, str]) -> dict[str, str]:
+    """The first victim's. They are kept in `known`, by digest, so that a later victim gets the same attacked images."""
+    if asked := {name: [Question(name, PROMPT, (), bare="")] for name in sources if sources[name] not in known}:
+        task, victim = restore_task(Captions.name), next(iter(panel.victims))
+        assert task is not None
+        say(f"Asking {victim} for the clean captions that the attack needs.")
+        (answers,) = panel.ask_clean(victim, [(task, asked)], clean)
+        known |= {sources[name]: caption for name, (caption,) in answers.items()}
+    return {name: known[digest] for name, digest in sources.items()}

@@ -21,6 +21,7 @@ class Ledger:
     projector_attacked: bool = False
     attack_folders: list[str] = field(default_factory=list)  # in the order of the table
     white_box: dict[str, str] = field(default_factory=dict)  # the task of each attack that was given the questions
+    captions: dict[str, str] = field(default_factory=dict)  # vt's labels, by the photo's SHA-256
     samples: list[Sample] = field(default_factory=list)  # the latest first
 
     @classmethod

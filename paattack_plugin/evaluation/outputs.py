@@ -102,7 +102,7 @@ def _settings(ledger: Ledger, shown: Sequence[_Answers]) -> dict[str, Any]:
         "max_side": shared.get("max_side"),
         "precision": " and ".join(sorted({row["precision"] for each in attacks for row in each.rows.values()})),
         "projector_attacked": ledger.projector_attacked,
-        "white_box": ledger.white_box,
+        "white_box": {each.name: ledger.white_box[each.name] for each in attacks if each.name in ledger.white_box},
         "victims": sample.victims,
         "tasks": {name: task.files for name, task in sample.tasks.items()},
         "limit": sample.limit,

@@ -61,7 +61,8 @@ def render_report(
 
 def _facts(results: Results) -> dict[str, str]:
     settings, left_out = results["settings"], results["left_out"]
-    steps = dict.fromkeys(f"{row['attack']} {row['steps']}" for row in results["rows"] if "attacks" not in row)
+    stepping = (row for row in results["rows"] if row["steps"] and "attacks" not in row)
+    steps = dict.fromkeys(f"{row['attack']} {row['steps']}" for row in stepping)
     counts = {
         "guidance images": len(left_out["guidance"]),
         "images that cannot be read": len(left_out["unreadable"]),
@@ -70,7 +71,7 @@ def _facts(results: Results) -> dict[str, str]:
     return {
         "Attacked model": settings["model"],
         "Protocol": protocol_text(results),
-        "Steps": ", ".join(steps),
+        "Steps": ", ".join(steps) or "none",
         "Seed": str(settings["seed"]),
         "Precision": settings["precision"],
         "Left out": ", ".join(f"{kind}: {count}" for kind, count in counts.items() if count) or "nothing",

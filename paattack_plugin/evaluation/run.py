@@ -24,7 +24,7 @@ from ..runs.lock import locked
 from ..runs.sources import clean_image, clean_sizes
 from . import layout
 from .attack_folders import NOISE, clean_files, read_folders
-from .clean_images import clean_files_for, write_blind
+from .clean_images import check_frame_keeps_boxes, clean_files_for, write_blind
 from .conditions import AttackMaker, Condition, make_conditions
 from .labels import WhiteBox, choose_white_box_task, clean_captions
 from .ledger import Ledger
@@ -122,7 +122,12 @@ class _Run:
     def check(self, conditions: Sequence[Condition], options: Mapping[str, Any], apgd_task: str | None) -> None:
         """Every refusal that needs no image comes now, not hours into the run."""
         tasks = self.candidates.tasks
-        self.ledger.tasks(tasks)
+        self.ledger.tasks(tasks)  # refuses a stored task that cannot be scored
+        if not self.protocol["keep_size"] and any(each.boxes for task in tasks for each in task.questions):
+            check_frame_keeps_boxes(self.encoder)
+        folders = read_folders(self.out, self.ledger.attack_folders)
+        held = {each.name for each in folders}
+        self.ledger.white_box = {name: task for name, task in self.ledger.white_box.items() if name in held}
         for each in conditions:
             if isinstance(each.attack, WhiteBoxAPGD):
                 self.white_box.victim()
@@ -131,7 +136,7 @@ class _Run:
         if apgd_task and not any(each.name in self.ledger.white_box for each in conditions):
             raise ValueError("apgd_task has no effect without the attack apgd.")
         # The folder's first noise has its encoder, protocol, seed and precision, which hold for every budget.
-        first = [each for each in read_folders(self.out, self.ledger.attack_folders) if each.name == NOISE][:1]
+        first = [each for each in folders if each.name == NOISE][:1]
         noise = [
             Condition(NOISE, make_attack(NOISE, self.encoder, eps=f.eps, **options), f.dataset.root) for f in first
         ]
@@ -199,7 +204,7 @@ class _Run:
             for name in self.panel.victims:
                 self.panel.ask_clean(name, questions, clean.__getitem__)
             needy = {each.name for each in conditions if each.attack.needs_labels}
-            labels = {name: self._labels(name, questions, clean) for name in sorted(needy)}
+            labels = {name: self._labels(name, sample, questions, clean) for name in sorted(needy)}
             # By content, so that the intervals do not depend on what the images are called.
             sample.order = shards.on_leader(lambda: sorted(clean, key=lambda name: sha256(clean[name].read_bytes())))
             shards.on_leader(lambda: write_blind(self.out, clean[sample.order[0]]))
@@ -209,9 +214,11 @@ class _Run:
         shards.on_leader(lambda: self.ledger.write(self.out))
         return labels
 
-    def _labels(self, attack: str, questions: TaskQuestions, clean: Mapping[str, Path]) -> Mapping[str, Any]:
+    def _labels(
+        self, attack: str, sample: Sample, questions: TaskQuestions, clean: Mapping[str, Path]
+    ) -> Mapping[str, Any]:
         if attack not in self.ledger.white_box:
-            return clean_captions(self.panel, self.encoder.model, clean, clean.__getitem__)
+            return clean_captions(self.panel, sample.sources, clean.__getitem__, self.ledger.captions)
         task = self.ledger.white_box[attack]
         by_name = {each.name: each for each, _ in questions}
         labels = self.white_box.labels(by_name[task], self.candidates.matched[task], clean)

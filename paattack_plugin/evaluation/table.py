@@ -90,7 +90,7 @@ def notes(section: Section) -> list[str]:
 
 def protocol_text(results: Results) -> str:
     settings = results["settings"]
-    parts = ["photos at their own size, through stock preprocessing"]
+    parts = ["photos at their own size, through the model's own preprocessing"]
     if not settings["keep_size"]:
         parts = ["photos first brought to the encoder's size, as in the paper"]
     if settings["max_side"]:
@@ -161,7 +161,10 @@ def _details(section: Section) -> Table:
     ]
 
     def line(label: str, row_of: Callable[[str], Row | None], prefix: str = "") -> list[str]:
-        return [label, *(f"{row[prefix + name]:.4g}" if (row := row_of(task)) else NOT_RUN for task, name in columns)]
+        return [
+            label,
+            *(_figure_text(row[prefix + name]) if (row := row_of(task)) else NOT_RUN for task, name in columns),
+        ]
 
     return [
         ["attack", *(f"{task} {name.replace('_', ' ')}" for task, name in columns)],
@@ -188,6 +191,10 @@ def _score_text(score: float, yes_share: float | None, unreadable: float) -> str
     if unreadable:
         remarks.append(f"{unreadable:.0%} unreadable" if unreadable > 0.005 else "<1% unreadable")
     return f"{score:.1f} ({', '.join(remarks)})" if remarks else f"{score:.1f}"
+
+
+def _figure_text(value: float) -> str:
+    return f"{value:.3f}" if 0 < abs(value) < 1 else f"{value:.1f}"
 
 
 def _difference_text(comparison: Row | None) -> str:

@@ -47,6 +47,7 @@ def _table(group: Sequence[Section], protocol: str) -> Iterator[str]:
     yield r"\begin{table*}"
     yield r"\centering"
     yield rf"\caption{{{escape(' '.join([caption, *remarks]))}}}"
+    yield r"\smallskip"
     yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
     yield rf"\begin{{tabular}}{{ll{'c' * len(titles) * len(budgets)}}}"
     yield r"\toprule"

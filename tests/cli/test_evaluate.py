@@ -110,6 +110,12 @@ def test_apgd_attacks_the_questions_of_one_task(paattack, command, tmp_path):
     assert "apgd attacks the pope task; use another folder" in paattack(*command, *flags, "--apgd-task", "vqa")[2]
 
 
+def test_m_attack_takes_its_surrogates_and_target(paattack, command, photos, llava_name, tmp_path):
+    command = [*command, "--attack", "m-attack", "--surrogate", llava_name, "--limit", "1", "--target"]
+    assert paattack(*command, photos / annotations.NAMES[0])[0] == 0
+    assert "other settings (target" in paattack(*command, photos / annotations.NAMES[1])[2]
+
+
 def test_a_folder_of_classes_with_classifiers_as_victims(paattack, tmp_path):
     for name, seed in (("attacked", 0), ("other", 1)):
         config = hf.ViTConfig(**tiny.SQUARE, id2label={0: "cat", 1: "dog"})

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 from filelock import FileLock
+from transformers import SiglipImageProcessor
 
 from paattack_plugin import Encoder, Prototypes
-from paattack_plugin.evaluation import Captions, Classes, Pope, Vqa, evaluate, rescore
+from paattack_plugin.evaluation import Captions, Classes, Detection, Pope, Vqa, evaluate, rescore
 from paattack_plugin.evaluation.table import format_tables
 from paattack_plugin.images import open_image, read_image
 from tests import annotations, tiny
@@ -128,6 +129,16 @@ def test_every_image_that_is_left_out_is_named(setting, capsys):
     assert (later["left_out"], later["rows"][-1]["attacks"]) == (left_out, ["noise", "pa", "veattack"])
 
 
+def test_boxes_are_never_scored_on_a_cropped_photo(setting):
+    def no_boxes(images, prompts):
+        return ["[]"] * len(prompts)
+
+    with pytest.raises(ValueError, match="moves the boxes"):
+        setting.run(no_boxes, (Detection,), keep_size=False)
+    setting.model = Encoder(tiny.siglip(), processor=SiglipImageProcessor(size={"height": 32, "width": 32}))
+    assert setting.run(no_boxes, (Detection,), keep_size=False, attacks=[])["rows"][0]["clean"] == 0
+
+
 def test_a_folder_in_use_is_refused(setting):
     setting.run(setting.victim())
     with FileLock(setting.out / ".paattack.lock"):
@@ -178,7 +189,10 @@ def test_an_attack_that_needs_captions_gets_the_victims_clean_ones(setting):
     def victim(images, prompts):
         return [f"brightness {np.asarray(image).sum()}" for image in images]
 
-    setting.run(victim, attacks={"labelled": lambda *args, **options: Recording(0, *args, **options)})
+    attacks = {"labelled": lambda *args, **options: Recording(0, *args, **options)}
+    setting.run(victim, attacks=attacks)
+    later = setting.run({"other": lambda images, prompts: ["a dog"] * len(prompts)}, attacks=attacks)
+    assert [row["victim"] for row in later["rows"] if row["attack"] == "labelled"] == ["brittle", "other"]
     photos = [read_image(setting.photos / name) for name in annotations.NAMES]
     assert len(given) == len(photos)
     assert all(caption == f"brightness {int((image * 255).round().sum())}" for caption, image in given.items())
