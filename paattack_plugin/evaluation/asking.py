@@ -98,7 +98,8 @@ def _batches(images: Sequence[Sequence[_Request]], size: int) -> list[list[_Requ
 
 
 def _answers(victim: Victim, task: Task, images: list[Image.Image], questions: list[Question]) -> Sequence[str]:
-    answers = victim.answer(images, questions, task.max_new_tokens)
+    # Copies, as a picture has other prompts too, and a victim may resize it in place.
+    answers = victim.answer([image.copy() for image in images], questions, task.max_new_tokens)
     is_list = isinstance(answers, list | tuple) and len(answers) == len(questions)
     if not (is_list and all(isinstance(answer, str) for answer in answers)):
         raise TypeError(f"A victim must return a list of {len(questions)} strings, one a prompt; got {answers!r:.80}.")

@@ -31,8 +31,8 @@ def run(tmp_path):
 
     class Run:
         root = folder / "answers"
-        questions = [(task, task.match(names)) for task in tasks]
-        files = [lambda name, each=each: next(each.glob(f"{Path(name).stem}.*")) for each in sets]
+        questions = tuple((task, task.match(names)) for task in tasks)
+        files = tuple(lambda name, each=each: next(each.glob(f"{Path(name).stem}.*")) for each in sets)
         keys = json.loads((folder / "results.json").read_text())["settings"]["victims"]
 
         def ask(self, name, victim):

@@ -1,3 +1,5 @@
+import json
+
 import open_clip
 import pytest
 import timm
@@ -6,6 +8,7 @@ import torch.nn.functional as F
 import transformers as hf
 
 from paattack_plugin import Encoder
+from paattack_plugin.cli import main
 from paattack_plugin.evaluation.tasks import Question
 from paattack_plugin.evaluation.victims import ClassifierVictim, ZeroShotVictim, make_victim
 from paattack_plugin.evaluation.victims.class_names import class_words, match_classes, outputs_of
@@ -155,3 +158,17 @@ def test_zero_shot_classes_become_distinct_words():
     assert len(set(class_words(timm.data.ImageNetInfo().label_names()))) == 1000
     with pytest.raises(ValueError, match="needs words"):
         class_words(["0", "1"])
+
+
+def test_the_command_line_scores_a_saved_clip_zero_shot(tmp_path):
+    model, processor, documented = dual_case("CLIP")
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "clip")
+    for name in CLASSES:
+        (tmp_path / "photos" / name).mkdir(parents=True)
+    for index, (image, top) in enumerate(zip(IMAGES, documented().argmax(1), strict=True)):
+        image.save(tmp_path / "photos" / CLASSES[top - int(index < 3)] / f"{index}.png")
+    arguments = [f"--classes={tmp_path}/photos", f"--model=hf:{tmp_path}/clip", f"--out={tmp_path}/out"]
+    assert main(["evaluate", *arguments, "--attack=apgd", "--steps=4", "--eps=16/255"]) == 0
+    rows = {row["attack"]: row for row in json.loads((tmp_path / "out/results.json").read_text())["rows"]}
+    assert rows["apgd"]["adversarial"] < rows["apgd"]["clean"] == 50

@@ -64,6 +64,7 @@ def test_the_command_loads_a_checkpoint_and_evaluates(tmp_path, monkeypatch):
     trained = {k: v for k, v in model.state_dict().items() if "perceiver" in k or "gated_cross_attn_layer." in k}
     torch.save(trained, tmp_path / "checkpoint.pt")
     monkeypatch.setattr(openflamingo, "load_model", lambda name: tiny.open_clip_model())
+    monkeypatch.setattr(openflamingo.Vqa, "is_readable", lambda *_: True)  # random weights talk nonsense
     photos = tiny.write_images(tmp_path / "photos", annotations.NAMES[:2])
     guidance = tiny.write_images(tmp_path / "guidance", [f"{index}.png" for index in range(24)], seed=1)
     arguments = [photos, "--guidance", guidance, "--vqa", *annotations.vqa(tmp_path), "--attack=pa-fast"]

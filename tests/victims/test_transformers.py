@@ -257,3 +257,5 @@ def test_a_saved_model_gets_its_stock_processor(tmp_path):
     assert victim([WIDE, TALL], prompts, max_new_tokens=3) == TransformersVictim(*shared("internvl"))(
         [WIDE, TALL], prompts, 3
     )
+    untiled = TransformersVictim(victim.model, hf.GotOcr2ImageProcessor(**tiny_vlms.TILE))
+    assert [len(each.inputs([WIDE], ["dog"])["pixel_values"]) for each in (victim, untiled)] == [5, 1]

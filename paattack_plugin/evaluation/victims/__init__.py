@@ -10,6 +10,7 @@ from .local import LocalVictim
 __all__ = [
     "ChatVictim",
     "ClassifierVictim",
+    "LocalVictim",
     "TransformersVictim",
     "Victim",
     "ZeroShotVictim",

@@ -57,8 +57,7 @@ class FunctionVictim(Victim):
         self.function = function
 
     def answer(self, images: list[Image.Image], questions: Sequence[Question], max_new_tokens: int) -> Sequence[str]:
-        # Copies, as the same picture goes with other prompts, and a function may resize it in place.
-        return self.function([image.copy() for image in images], [question.prompt for question in questions])
+        return self.function(images, [question.prompt for question in questions])
 
     def identity(self) -> dict[str, Any]:
         return {"kind": "function"}

@@ -18,7 +18,7 @@ from ...preprocessing.processors import differentiable, image_processor_of
 from ..tasks import Question
 from .class_names import Output, class_words, match_classes, outputs_of
 from .identity import described
-from .local import LocalVictim, placement, stock_processor
+from .local import LocalVictim, placement, stock_processor, whole_processor
 
 Classes = tuple[str, ...]
 Template = str | Callable[[str], str]
@@ -30,7 +30,9 @@ class _Classifying(LocalVictim):
     def __init__(self, model: Any, processor: Any) -> None:
         self.model = model
         if not _is_timm(model) and not _is_open_clip(model):
-            self.processor = stock_processor(model) if processor is None else processor
+            self.processor = (
+                whole_processor(model, processor) if is_zero_shot(model) else processor or stock_processor(model)
+            )
         self._memory: dict[Classes, Any] = {}  # what has been worked out for each list of classes
 
     @abstractmethod
@@ -133,7 +135,7 @@ class ZeroShotVictim(_Classifying):
     """A CLIP, SigLIP or open_clip model, which picks the class whose text lies nearest to the image.
 
     Arguments:
-        processor: a transformers model's whole processor, if not the stock one.
+        processor: a transformers model's processor, if not the stock one.
         templates: each makes a sentence of a class's name. Their embeddings are averaged.
         names: the words for classes whose own names are not, such as {"0": "airplane"}.
         tokenizer: for an open_clip model that has a vocabulary of its own.
@@ -155,8 +157,6 @@ class ZeroShotVictim(_Classifying):
         if not self.templates or not all("{}" in each for each in self.templates):
             raise ValueError('Each template needs a {} for the class, as in "a photo of a {}.".')
         self.names, self.tokenizer = dict(names or {}), tokenizer
-        if self.processor is not None and not hasattr(self.processor, "tokenizer"):
-            raise TypeError(f"A zero-shot victim needs its whole processor, not a {type(self.processor).__name__}.")
         if _is_open_clip(model) and tokenizer is None and getattr(model, "vocab_size", None) != _CLIP_VOCABULARY:
             raise ValueError("This model has its own vocabulary; pass tokenizer=open_clip.get_tokenizer(name).")
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from ..tasks import Question
 from .batching import collate, for_one_image
 from .dialects import BLIP_VQA, answer_start, dialect_of, is_encoder_decoder
 from .identity import version_1_digest
-from .local import LocalVictim, stock_processor
+from .local import LocalVictim, stock_processor, whole_processor
 from .teacher_forcing import Tokens, cross_entropy, spellings
 from .vision_cache import each_image_encoded_once, sum_over_one_image
 
@@ -37,7 +37,7 @@ class TransformersVictim(LocalVictim):
     """A transformers vision-language model behind its processor, decoding greedily in batches.
 
     Arguments:
-        processor: its whole processor, as you configured it. By default the stock one, tiling included.
+        processor: as you configured it, whole or for images alone. By default the stock one, tiling included.
     """
 
     _memory: dict[str, Any] | None = None  # by image, the processor that holds its pixel values
@@ -46,18 +46,12 @@ class TransformersVictim(LocalVictim):
         if not hasattr(model, "generate"):
             raise TypeError(f"{type(model).__name__} writes no text; name a vision-language model as the victim.")
         self.model = model
-        self.processor = stock_processor(model) if processor is None else processor
-        if not (hasattr(self.processor, "tokenizer") and hasattr(self.processor, "image_processor")):
-            raise TypeError(
-                f"A victim needs its whole processor, for text and images, not a {type(self.processor).__name__}."
-            )
+        self.processor = whole_processor(model, processor)
 
     def prompt(self, question: Question) -> str:
         return dialect_of(self.model).prompt(question, type(self.model).__name__)
 
     def answer(self, images: list[Image.Image], questions: Sequence[Question], max_new_tokens: int) -> Sequence[str]:
-        if type(self) is not TransformersVictim:  # a defence may work in place, on a picture that has other prompts
-            images = [image.copy() for image in images]
         return self(images, [self.prompt(question) for question in questions], max_new_tokens=max_new_tokens)
 
     def __call__(self, images: list[Image.Image], prompts: list[str], max_new_tokens: int = 20) -> list[str]:
@@ -176,4 +170,5 @@ class TransformersVictim(LocalVictim):
         whole = self._templated(prompt, answer)
         ahead = whole[: whole.rindex(answer)]
         tokens = encode(ahead + answer)
-        return tuple(tokens[len(commonprefix([tokens, encode(ahead)])) :])
+        shared = takewhile(bool, map(int.__eq__, tokens, encode(ahead)))  # a space may join the answer's first token
+        return tuple(tokens[sum(shared) :])

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from ...encoders import Encoder
+from ...encoders import Encoder, load_processor
 from ...files import name_hash
 from ...optional import require
 from ...preprocessing.processors import TILING_SWITCHES, configured, image_processor_of, processor_size
@@ -57,7 +57,7 @@ class LocalVictim(Victim):
             weights = Encoder(self.model, processor=self.processor).identity(weights=True).weights
         except (TypeError, ValueError):  # a tower that cannot be attacked is not the attacked one
             return False
-        return encoder.has_weights(weights)
+        return weights is not None and encoder.has_weights(weights)
 
     def _processor_for(self, size: tuple[int, int]) -> Any:
         """The processor for an image of this height and width."""
@@ -87,8 +87,20 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 def stock_processor(model: Any) -> Any:
     if not getattr(model, "name_or_path", ""):
-        raise ValueError(f"This {type(model).__name__} was not loaded by name; pass its processor too.")
-    return require("transformers", "vlm").AutoProcessor.from_pretrained(model.name_or_path, trust_remote_code=False)
+        raise ValueError(f"This {type(model).__name__} was not loaded by name; pass its processor, with any tokenizer.")
+    return load_processor(model)
+
+
+def whole_processor(model: Any, processor: Any) -> Any:
+    """For text and images. An image processor alone is joined with the stock tokenizer."""
+    if not hasattr(processor, "tokenizer"):
+        stock = stock_processor(model)
+        processor = stock if processor is None else processor
+    if hasattr(processor, "tokenizer"):
+        return processor
+    whole = require("transformers", "vlm").AutoProcessor.from_pretrained(model.name_or_path, trust_remote_code=False)
+    whole.image_processor, whole.images_kwargs = image_processor_of(processor), {}
+    return whole
 
 
 def _class_digest(kind: type) -> str:
