@@ -5,7 +5,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from paattack_plugin.evaluation.tasks import TASKS, Captions, Choices, Classes, Pope, Vqa
+from paattack_plugin.evaluation.tasks import TASKS, Captions, Choices, Classes, Pope, Question, Task, Vqa
+from paattack_plugin.evaluation.tasks.reading import read_json_lines
 from tests import annotations
 from tests.annotations import NAMES, write
 
@@ -254,3 +255,30 @@ def test_classes_from_numbers_and_their_names(tmp_path):
 def test_a_category_is_the_class_only_where_there_is_no_label():
     rows = [{"image": 11, "category": "cat"}, {"image": 12, "category": "x", "class": "dog"}]
     assert [(each.references, each.split) for each in Classes(rows).questions] == [(("cat",), ""), (("dog",), "x")]
+
+
+def test_a_question_with_irregular_labels_is_scored_by_its_letter():
+    task = Choices([{"image": 11, "question": "Which?\nA. cat\nB. dog\nC bird", "answer": "C"}])
+    assert [task.score(total(task, answer)) for answer in ("The answer is C.", "B")] == [100, 0]
+
+
+def test_a_task_of_the_users_own(tmp_path):
+    class Mentions(Task):
+        name, metric, layout = "mentions", "recall", 'JSON Lines with "image" and "object"'
+
+        def read(self, file):
+            return [Question(row["image"], "What is in this image?", (row["object"],)) for row in read_json_lines(file)]
+
+        def tally(self, answered):
+            return {
+                image: [100 * sum(question.references[0] in answer for question, answer in pairs), len(pairs)]
+                for image, pairs in answered.items()
+            }
+
+    task = Mentions(
+        str(write(tmp_path / "own.jsonl", [{"image": NAMES[0], "object": each} for each in ("dog", "cat")]))
+    )
+    assert task.score(total(task, "a dog")) == 50
+    assert [task.is_right(question, "a dog") for question in task.questions] == [True, False]
+    with pytest.raises(ValueError, match="the field 'object' is missing"):
+        Mentions(write(tmp_path / "own.jsonl", [{"image": NAMES[0]}]))

@@ -27,6 +27,8 @@ class Choices(RowTask):
             question = f"Hint: {text(hint)}\n{question}"
         if listed:
             question = "\n".join([question, *map("{}. {}".format, ascii_uppercase, listed)])
+        elif text(answer) in list(ascii_uppercase[len(options) :]):
+            options = ()  # the question's labels are too irregular to follow, so only the letter is scored
         may_be_index = bool(listed) and not (row.typed and isinstance(answer, str))
         reference = _letter_of(text(answer), options, may_be_index) if options else text(answer)
         prompt = f"{question}\n{INSTRUCTION}" if listed else question
