@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 
 from paattack_plugin import read_image, save_png, to_uint8
 from paattack_plugin.images import ImageError, find_images, open_image
@@ -112,3 +112,9 @@ def test_saving_rounds_and_keeps_the_budget(tmp_path):
         save_png(adversarial, clean, 2.5 / 255, tmp_path / "a.jpg")
     with pytest.raises(ValueError, match="under one 8-bit level"):
         to_uint8(clean, clean, 0.9 / 255)
+
+
+def test_a_colour_profile_that_does_not_fit_is_ignored(tmp_path):
+    rgb_profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    Image.new("CMYK", (4, 4), (255, 0, 0, 0)).save(tmp_path / "a.tiff", icc_profile=rgb_profile)
+    assert open_image(tmp_path / "a.tiff").getpixel((1, 1)) == (0, 255, 255)

@@ -152,6 +152,7 @@ class EncoderAttack(SavesDatasets):
             "random_start": self.random_start,
             "precision": self.precision,
             "seed": self.seed,
+            "inner_blocks": list(self._encoder.tower.inner_blocks) or None,
         }
 
     def forward(self, inputs: Tensor, labels: Any = None) -> Tensor:

@@ -3,7 +3,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..encoders import Encoder
-from ..encoders.identity import fingerprint
 from ..files import StrPath
 from ..prototypes import Prototypes
 from .base import EncoderAttack
@@ -28,4 +27,4 @@ class GuidedAttack(EncoderAttack):
             raise ValueError(f"The prototypes have width {stored}, the tokens {tokens.shape[-1]}; rebuild them.")
 
     def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "prototypes": fingerprint([self.prototypes.tokens])}
+        return {**super().settings(), "prototypes": self.prototypes.checksum}

@@ -3,19 +3,10 @@
 import argparse
 from pathlib import Path
 
-from PIL import Image
-
-from ..attacks import PAAttack, SignNoise
-from ..encoders import Encoder, load_model
-from ..evaluation import TransformersVictim
-from ..evaluation.tasks.captions import PROMPT
-from ..images import open_image, save_png, to_tensor
-from ..optional import require
-from ..prototypes import Prototypes
-from ..runs.shards import choose_device
-
 MODEL = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 EPS = 4 / 255
+UNTILED = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+_LONGEST_SIDE = 1024
 _TITLES = {"clean": "Clean", "noise": "Random noise", "adversarial": "PA-Attack"}
 
 
@@ -26,7 +17,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from PIL import Image
+
     from .. import plots
+    from ..attacks import PAAttack, SignNoise
+    from ..encoders import Encoder, load_model, load_processor
+    from ..evaluation import TransformersVictim
+    from ..evaluation.tasks.captions import PROMPT
+    from ..images import open_image, save_png, to_tensor
+    from ..optional import require
+    from ..prototypes import Prototypes
+    from ..runs.shards import choose_device
 
     paths = {name: arguments.out / f"{name}.png" for name in (*_TITLES, "figure")}
     if arguments.image and arguments.image.resolve() in [path.resolve() for path in paths.values()]:
@@ -37,15 +38,19 @@ def run(arguments: argparse.Namespace) -> int:
     arguments.out.mkdir(parents=True, exist_ok=True)
     device = choose_device(arguments.device)
     print(f"Loading {MODEL} on {device}.", flush=True)
-    encoder = Encoder(load_model(MODEL, device))
-    clean = to_tensor(encoder.frame(photo))
+    model = load_model(MODEL, device)
+    processor = load_processor(model, UNTILED)
+    encoder = Encoder(model, processor=processor)
+    photo.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    clean = to_tensor(photo)
 
     k, count = (4, 16) if device.type == "cpu" else (20, 200)
     prototypes = Prototypes.synthetic(encoder, k, count, progress=True)
     attack = PAAttack.fast(encoder, prototypes, eps=EPS, seed=0, progress=True)
     print(
         f"This is a shortened attack: PAAttack.fast takes {sum(attack.stage_steps)} steps, not the paper's 150, "
-        f"with {k} prototypes from {count} generated images.",
+        f"with {k} prototypes from {count} generated images. "
+        "The model's tiling is off, so it reads one view, not 13 or more.",
         flush=True,
     )
     images = {
@@ -57,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         save_png(image, clean, EPS, paths[name])
 
     saved = [open_image(paths[name]) for name in _TITLES]
-    captions = TransformersVictim(encoder.model)(saved, [PROMPT] * len(saved))
+    captions = TransformersVictim(model, processor)(saved, [PROMPT] * len(saved))
     reloaded = [to_tensor(image) for image in saved]
     changes = [round(float((image - clean).abs().max()) * 255) for image in reloaded]
     titles = [f"{title}, L-inf {change}/255" for title, change in zip(_TITLES.values(), changes, strict=True)]

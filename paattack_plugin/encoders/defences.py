@@ -55,7 +55,9 @@ def read_visual_weights(source: str) -> VisualWeights:
     config = json.loads(path.read_bytes())
     stated = config.get("preprocess_cfg", {})
     normalization = Normalization.of(stated["mean"], stated.get("std")) if "mean" in stated else None
-    return VisualWeights(state, "quick_gelu" if config.get("model_cfg", {}).get("quick_gelu") else "gelu", normalization)
+    return VisualWeights(
+        state, "quick_gelu" if config.get("model_cfg", {}).get("quick_gelu") else "gelu", normalization
+    )
 
 
 def _read_state(source: str) -> Mapping[str, Tensor]:

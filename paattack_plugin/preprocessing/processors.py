@@ -84,7 +84,7 @@ def settings_for_size(images: Any, size: Size) -> dict[str, Any]:
 
 
 def normalization_of(images: Any) -> Normalization:
-    if not getattr(images, "do_normalize", False):
+    if not getattr(images, "do_normalize", False) or images.image_mean is None:  # some standardise each image
         return UNNORMALIZED
     return Normalization.of(images.image_mean, images.image_std)
 

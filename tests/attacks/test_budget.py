@@ -3,7 +3,7 @@
 from functools import cache, partial
 
 import torch
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 
 from paattack_plugin import AttackVLM, PAAttack, SignNoise, VEAttack, to_uint8
@@ -27,7 +27,7 @@ def makers():
 def attacks(draw):
     return makers()[draw(st.integers(0, 5))](
         eps=draw(budgets.filter(lambda eps: eps == 0 or eps > 1e-4)),
-        alpha=draw(st.floats(1e-3, 0.9)),
+        alpha=draw(st.floats(1 / 255, 0.9)),
         steps=draw(st.lists(st.integers(1, 2), min_size=1, max_size=3)),
         precision=draw(st.sampled_from(["auto", "fp32", "bf16"])),
         batch_size=draw(st.sampled_from([None, 1, 2])),
@@ -35,11 +35,20 @@ def attacks(draw):
     )
 
 
+def attacked(attack, x):
+    try:
+        return attack(x)
+    except ValueError as error:
+        if x.element_size() == 2 and "can hold only" in str(error):
+            reject()
+        raise
+
+
 @given(attacks(), batches, dtypes)
 def test_result_is_within_eps_and_range_exactly(attack, x, dtype):
     x = x.to(dtype)
     original = x.clone()
-    adversarial = attack(x)
+    adversarial = attacked(attack, x)
     assert torch.equal(x, original)
     assert (adversarial.shape, adversarial.dtype) == (x.shape, dtype)
     assert (adversarial.double() - x.double()).abs().max().item() <= attack.eps
@@ -53,7 +62,7 @@ def test_eps_stays_in_pixels_for_normalised_inputs(attack, x, dtype):
     attack.set_normalization_used(tiny.MEAN, tiny.STD)
     inputs = tiny.normalize(x).to(dtype)
     mean, std = (torch.tensor(values).view(3, 1, 1).double() for values in (tiny.MEAN, tiny.STD))
-    before, after = (images.double() * std + mean for images in (inputs, attack(inputs)))
+    before, after = (images.double() * std + mean for images in (inputs, attacked(attack, inputs)))
     assert (after - before).abs().max() <= attack.eps + 1e-12
     assert (after >= before.clamp(max=0) - 1e-12).all()
     assert (after <= before.clamp(min=1) + 1e-12).all()

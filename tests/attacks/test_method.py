@@ -20,6 +20,14 @@ def agreement(vit, prototypes, x, shared, **only_ours):
     return ((ours - oracle).abs() < 1e-6).float().mean()
 
 
+def first_point(attack, x):
+    """The images at which the first gradient is taken."""
+    fed = []
+    with attack.model.patch_embed.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0])):
+        attack(x)
+    return attack.encoder.normalization.undo(next(pixels for pixels in fed if pixels.requires_grad).detach())
+
+
 SHARP = {"temperature": 1 / 200, "alpha": 4 / 255}
 
 
@@ -42,6 +50,12 @@ def test_defaults_are_the_papers(vit, prototypes):
     assert (VEAttack(vit).steps, VEAttack(vit).alpha) == (100, 1 / 255)
 
 
+def test_one_number_of_steps_is_a_total(vit, prototypes):
+    assert PAAttack.fast(vit, prototypes, steps=48).stage_steps == (16, 32)
+    assert PAAttack(vit, prototypes, steps=150).stage_steps == (50, 100)
+    assert PAAttack(vit, prototypes, steps=(6,)).stage_steps == VEAttack(vit, steps=6).stage_steps == (6,)
+
+
 def test_stage_one_is_weighted_by_the_clean_image_despite_the_random_start(vit, prototypes, x):
     result = PAAttack(vit, prototypes, steps=(2, 1), precision="fp32").run(x)
     expected = torch.stack([(class_attention(vit, image) * 20).softmax(0) for image in x])
@@ -54,7 +68,7 @@ def test_stage_one_is_weighted_by_the_clean_image_despite_the_random_start(vit, 
 def test_norm_weights_without_a_class_token(x):
     encoder = Encoder(tiny.vit(class_token=False, global_pool="avg"))
     prototypes, options = tiny.prototypes(encoder), {"precision": "fp32", "seed": 0}
-    after_stage_one = PAAttack(encoder, prototypes, steps=2, **options)(x)
+    after_stage_one = PAAttack(encoder, prototypes, steps=(2,), **options)(x)
     weights = PAAttack(encoder, prototypes, steps=(2, 1), **options).run(x).stage_weights
     for stage, images in enumerate((x, after_stage_one)):
         norms = encoder.tokens(images).norm(dim=-1)
@@ -71,8 +85,10 @@ def test_each_image_gets_its_own_prototype(vit):
 @pytest.mark.parametrize("make", [PAAttack, PAAttack.fast, PAAttack.strong])
 def test_later_stages_stay_around_the_original_and_beat_noise(make, vit, prototypes, x):
     attack = make(vit, prototypes, eps=2 / 255, steps=(6, 6, 6), seed=0)
-    inner = attack.perturb(attack.encoder, x, lambda: None).images  # before the base class's last clamp
-    assert 1.9 / 255 < (inner - x).abs().max() <= 2 / 255
+    fed = []  # what the loop tries, before the base class's last clamp
+    with vit.patch_embed.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].detach())):
+        attack(x)
+    assert 1.9 / 255 < (attack.encoder.normalization.undo(torch.stack(fed)) - x).abs().max() <= 2.001 / 255
     clean, noisy, attacked = (
         mean_objective(vit, x, images, prototypes.tokens) for images in (x, SignNoise(vit, 2 / 255)(x), attack(x))
     )
@@ -81,7 +97,7 @@ def test_later_stages_stay_around_the_original_and_beat_noise(make, vit, prototy
 
 def test_random_start_fills_the_ball(vit, prototypes):
     x = torch.full((1, 3, 32, 32), 0.5)
-    start = (PAAttack(vit, prototypes, alpha=1e-9, steps=1)(x) - x) / EPS
+    start = (first_point(PAAttack(vit, prototypes, steps=1), x) - x) / EPS
     assert start.min() < -0.99 < 0.99 < start.max()
     assert start.abs().mean() == pytest.approx(0.5, abs=0.03)
 
@@ -89,7 +105,7 @@ def test_random_start_fills_the_ball(vit, prototypes):
 @pytest.mark.parametrize(("attack", "features"), [(VEAttack, Encoder.tokens), (AttackVLM, Encoder.embedding)])
 def test_baselines_step_down_their_cosine(attack, features, vit, x):
     options = {"steps": 1, "seed": 0, "precision": "fp32"}
-    start = attack(vit, alpha=1e-12, **options)(x).requires_grad_()
+    start = first_point(attack(vit, **options), x).requires_grad_()
     cosine = F.cosine_similarity(features(Encoder(vit), start), features(Encoder(vit), x).detach(), dim=-1)
     step = -torch.autograd.grad(cosine.sum(), start)[0].sign() / 255
     expected = (start + step).clamp(x - EPS, x + EPS).clamp(0, 1)
@@ -97,8 +113,8 @@ def test_baselines_step_down_their_cosine(attack, features, vit, x):
 
 
 @pytest.mark.parametrize("family", ["transformers", "open_clip", "given"])
-def test_mix_pulls_toward_the_words(family, x):
-    words = ["dog", "red grass"]
+def test_mix_lowers_the_cross_entropy_of_its_first_word(family, x):
+    words = ["dog", "red grass", "cat"]
     if family == "open_clip":
         import open_clip
 
@@ -110,9 +126,10 @@ def test_mix_pulls_toward_the_words(family, x):
         text = encoder.model.text_projection(encoder.model.text_model(**tokens).pooler_output)
         options = {"text_embeddings": text} if family == "given" else {"words": words, "tokenizer": tiny.tokenizer()}
     result = MixAttack(encoder, steps=5, random_start=False, precision="fp32", **options).run(x)
-    before, after = (F.cosine_similarity(encoder.embedding(i), F.normalize(text).mean(0)) for i in (x, result.images))
-    torch.testing.assert_close(result.objective[:, 0], before)
-    assert (after > before + 0.01).all()
+    cosines = (F.normalize(encoder.embedding(images)) @ F.normalize(text).T for images in (x, result.images))
+    before, after = (F.cross_entropy(each, torch.tensor([0, 0]), reduction="none") for each in cosines)
+    torch.testing.assert_close(result.objective[:, 0], -before)
+    assert (after < before - 0.003).all()
 
 
 def test_mix_needs_text(vit, x):

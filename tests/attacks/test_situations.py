@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from paattack_plugin import AttackVLM, MixAttack, PAAttack, SignNoise, VEAttack
+from paattack_plugin import AttackVLM, CentroidAttack, MixAttack, PAAttack, SignNoise, VEAttack
 from tests import tiny
 
-GRADIENT_ATTACKS = ["pa", "pa-fast", "veattack", "attackvlm", "mix"]
+GRADIENT_ATTACKS = ["pa", "pa-fast", "centroid", "veattack", "attackvlm", "mix"]
 needs_gradient = pytest.mark.parametrize("make", GRADIENT_ATTACKS, indirect=True)
 
 
@@ -19,6 +19,7 @@ def make(request, prototypes):
     build, own = {
         "pa": (PAAttack, {"prototypes": prototypes}),
         "pa-fast": (PAAttack.fast, {"prototypes": prototypes}),
+        "centroid": (CentroidAttack, {"prototypes": prototypes}),
         "veattack": (VEAttack, {}),
         "attackvlm": (AttackVLM, {}),
         "mix": (MixAttack, {"text_embeddings": torch.arange(32.0)}),
@@ -113,7 +114,7 @@ def test_fp16_gradients_do_not_underflow(make, vit, x):
 
 @needs_gradient
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
-@pytest.mark.parametrize("failing_pass", [1, 2, 4])
+@pytest.mark.parametrize("failing_pass", [1, 2, 3])
 def test_interruption_leaves_nothing_behind(make, vit, x, error, failing_pass):
     attack = make(vit.train(), precision="bf16")
     attack.set_normalization_used(tiny.MEAN, tiny.STD)
@@ -179,3 +180,19 @@ def test_batch_backs_off_when_memory_runs_out(make, vit, capacity):
     vit.blocks[0].register_forward_pre_hook(limit)
     with contextlib.nullcontext() if capacity else pytest.raises(torch.OutOfMemoryError):
         assert torch.equal(make(vit)(x), expected)
+
+
+def test_a_halved_batch_is_remembered(vit):
+    attack, sizes = VEAttack(vit, steps=1), []
+
+    def limit(_module, inputs):
+        sizes.append(len(inputs[0]))
+        if sizes[-1] > 2:
+            raise torch.OutOfMemoryError
+
+    vit.blocks[0].register_forward_pre_hook(limit)
+    attack(tiny.images(8))
+    assert sizes[:3] == [8, 4, 2]
+    sizes.clear()
+    attack(tiny.images(8))
+    assert set(sizes) == {2}

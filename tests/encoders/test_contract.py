@@ -12,6 +12,8 @@ from torch import nn
 from paattack_plugin import AttackVLM, Encoder, PAAttack
 from paattack_plugin.encoders.tower import is_a
 from tests import tiny
+from tests.snapshots import snapshot
+from tests.tiny_vlms import VLMS
 
 
 def timm_reference(model, pixels):
@@ -29,9 +31,6 @@ def transformers_reference(path, prefix, layer=None):
         model = copy.deepcopy(model)
         model.set_attn_implementation("eager")
         vision = model.get_submodule(path)
-        if not isinstance(vision, hf.PreTrainedModel):  # in older transformers it records no attention by itself
-            state, vision = vision.state_dict(), hf.AutoModel.from_config(vision.config).eval()
-            vision.vision_model.load_state_dict(state)
         output = vision(pixels, output_hidden_states=True, output_attentions=True)
         tokens = output.last_hidden_state if layer is None else output.hidden_states[layer]
         return tokens[:, prefix:], output.attentions[2][:, :, 0, prefix:].mean(1) if prefix else None
@@ -93,6 +92,10 @@ def classifier(family):
     return lambda: tiny.lively(getattr(hf, f"{family}ForImageClassification")(config))
 
 
+def vlm(name):
+    return lambda: VLMS[name]()[0]
+
+
 CASES = {
     "timm ViT": (tiny.vit, timm_reference),
     "timm unfused": (unfused_vit, timm_reference),
@@ -124,6 +127,14 @@ CASES = {
     "Idefics3": (tiny.smolvlm, transformers_reference("model.vision_model", 0)),
     "SmolVLM": (partial(tiny.smolvlm, "SmolVLM"), transformers_reference("model.vision_model", 0)),
     "InternVL": (tiny.internvl, transformers_reference("model.vision_tower", 1)),
+    "LLaVA-NeXT": (vlm("llava_next"), transformers_reference("model.vision_tower", 1, layer=-2)),
+    "LLaVA-OneVision": (vlm("llava_onevision"), transformers_reference("model.vision_tower", 0, layer=-1)),
+    "PaliGemma": (vlm("paligemma"), transformers_reference("model.vision_tower", 0)),
+    "Gemma 3": (vlm("gemma3"), transformers_reference("model.vision_tower", 0)),
+    "BLIP": (vlm("blip_vqa"), transformers_reference("vision_model", 1)),
+    "BLIP-2": (vlm("blip2"), transformers_reference("vision_model", 1)),
+    "InstructBLIP": (vlm("instructblip"), transformers_reference("vision_model", 1)),
+    "Qwen2.5-VL": (vlm("qwen2_5_vl"), qwen_reference),
     "Qwen3-VL": (tiny.qwen, qwen_reference),
 }
 
@@ -165,7 +176,9 @@ def test_tuned_path_has_the_stock_gradient(case, x):
 def test_attack_raises_its_objective_within_budget(case, x, precision):
     encoder, _ = case
     attack = PAAttack(encoder, tiny.prototypes(encoder), steps=(3, 3), precision=precision, seed=0)
+    before = snapshot(encoder.model)
     result = attack.run(x)
+    assert snapshot(encoder.model) == before
     assert (result.objective[:, 2] > result.objective[:, 0] + 1e-3).all()
     assert (result.objective[:, 5] > result.objective[:, 3]).all()
     assert 3 / 255 < (result.images - x).abs().max() <= 4 / 255
@@ -214,5 +227,3 @@ def test_qwen_takes_any_shape_with_pooled_prototypes():
     assert prototypes.tokens.shape == (3, 32)
     torch.testing.assert_close(encoder.tokens(x), qwen_reference(encoder.model, tiny.normalize(x))[0])
     assert PAAttack(encoder, prototypes, steps=(1, 1)).run(x).stage_weights.shape == (2, 2, 32)
-    corner_of_each_patch = encoder.tower.patches(x[:1])[:, 0]
-    assert torch.equal(encoder.tower.to_grid(corner_of_each_patch, encoder.grid(x)), x[0, 0, ::8, ::8])

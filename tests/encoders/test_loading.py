@@ -5,9 +5,12 @@ import pytest
 import safetensors.torch
 import torch
 
-from paattack_plugin import Encoder, load_model
-from paattack_plugin.encoders.defences import load_visual_weights, read_visual_weights
-from tests import tiny
+from paattack_plugin import Encoder, load_model, load_processor
+from paattack_plugin.encoders.defences import VisualWeights, load_visual_weights, read_visual_weights
+from paattack_plugin.encoders.identity import fingerprint
+from paattack_plugin.encoders.loading import with_trained_activation
+from paattack_plugin.evaluation import TransformersVictim
+from tests import tiny, tiny_vlms
 
 
 @pytest.mark.parametrize(
@@ -56,12 +59,12 @@ def test_open_clip_weights_give_the_same_tokens_in_a_transformers_tower(part, tm
     torch.testing.assert_close(embedding, defended.encode_image(tiny.normalize(x)), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("vision", [{"layers": 3}, {"layers": 5}, {"image_size": 48}])
+@pytest.mark.parametrize("vision", [{"layers": 3}, {"layers": 5}, {"patch_size": 16}])
 def test_weights_that_do_not_fit_change_nothing(vision):
     llava = tiny.llava()
     before = Encoder(llava).identity(normalization=False, weights=True)
     with pytest.raises(ValueError, match="do not fit"):
-        load_visual_weights(llava, tiny.open_clip_model(seed=5, **vision).visual.state_dict())
+        load_visual_weights(llava, VisualWeights(tiny.open_clip_model(seed=5, **vision).visual.state_dict()))
     assert Encoder(llava).identity(normalization=False, weights=True) == before
 
 
@@ -69,3 +72,84 @@ def test_pickled_objects_are_not_loaded(tmp_path):
     torch.save({"path": Path("x")}, tmp_path / "fare.pt")
     with pytest.raises(ValueError, match="plain tensors"):
         read_visual_weights(str(tmp_path / "fare.pt"))
+
+
+def test_a_tower_of_another_resolution_brings_its_processor_and_token_count(tmp_path):
+    llava, defended = load_model(tiny_vlms.save("llava", tmp_path)), tiny.open_clip_model(seed=5, image_size=24)
+    load_visual_weights(llava, VisualWeights(defended.visual.state_dict()))
+    image = tiny.pillow(tiny.images(1, (50, 70))[0])
+    inputs = load_processor(llava)(images=image, text="<image> a", return_tensors="pt")
+    assert (inputs["input_ids"] == tiny_vlms.IMAGE).sum() == llava.config.image_seq_length == 9
+    theirs = Encoder(defended, -2, mean=0, std=1).tokens(inputs["pixel_values"])[0]
+    torch.testing.assert_close(Encoder(llava).file_tokens(image), theirs, atol=1e-4, rtol=1e-4)
+    assert TransformersVictim(llava)([image], ["a dog"], 3)[0]
+
+
+def save_defended(folder, **preprocessing):
+    model = tiny.open_clip_model(seed=5)
+    for block in model.visual.transformer.resblocks:
+        block.mlp.gelu = torch.nn.GELU()
+    torch.save(model.state_dict(), folder / "weights.bin")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": {}, "preprocess_cfg": preprocessing}))
+    return model, read_visual_weights(str(folder / "weights.bin"))
+
+
+def test_the_tower_takes_the_activation_that_the_weights_were_trained_with(llava_name, tmp_path, x):
+    llava, (defended, weights) = load_model(llava_name), save_defended(tmp_path, mean=tiny.MEAN, std=tiny.STD)
+    load_visual_weights(llava, weights)
+    torch.testing.assert_close(Encoder(llava).tokens(x), Encoder(defended, -2).tokens(x), atol=1e-4, rtol=1e-4)
+
+
+def test_weights_for_another_normalisation_are_refused(llava_name, tmp_path):
+    with pytest.raises(ValueError, match="trained with mean"):
+        load_visual_weights(load_model(llava_name), save_defended(tmp_path, mean=0.5, std=0.5)[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "built"),
+    [
+        ("vit_large_patch14_clip_224.openai", "vit_large_patch14_clip_quickgelu_224.openai"),
+        ("vit_base_patch16_clip_224.metaclip_2pt5b", "vit_base_patch16_clip_quickgelu_224.metaclip_2pt5b"),
+        ("vit_base_patch16_clip_quickgelu_224.openai", None),
+        ("vit_base_patch16_clip_224.laion2b", None),
+        ("vit_base_patch16_clip_224.openai_ft_in1k", None),  # fine-tuned with GELU
+        ("vit_small_patch16_224", None),
+    ],
+)
+def test_timm_names_get_the_activation_of_their_weights(name, built):
+    assert with_trained_activation(name) == (built or name)
+
+
+@pytest.mark.parametrize("family", ["llava", "blip2", "qwen3_vl"])
+def test_only_the_vision_side_goes_to_the_device(family, tmp_path):
+    model = load_model(tiny_vlms.save(family, tmp_path), "meta", vision_only=True)
+    moved = {name for name, weight in model.named_parameters() if weight.is_meta}
+    assert moved == {name for name, _ in model.named_parameters() if "vision_" in name or "visual" in name}
+
+
+def test_the_fingerprint_is_the_same_in_every_dtype_and_changes_with_training(vit):
+    digest, version_1 = Encoder(vit).identity(weights=True).weights, fingerprint(Encoder(vit).tower.feature_weights())
+    assert Encoder(vit).has_weights(version_1)
+    for dtype in (torch.float16, torch.bfloat16, torch.float64):
+        assert Encoder(tiny.vit().to(dtype)).has_weights(digest)
+    vit(tiny.images()).sum().backward()
+    torch.optim.Adam(vit.parameters(), 1e-4).step()
+    assert not Encoder(vit).has_weights(digest)
+    assert not Encoder(vit).has_weights(version_1)
+
+
+def test_overrides_outrank_the_whole_processors_own_options(tmp_path):
+    model, image = load_model(tiny_vlms.save("internvl", tmp_path)), tiny.pillow(tiny.images(1, (32, 64))[0])
+    for overrides, views in [({}, 3), ({"crop_to_patches": False}, 1)]:
+        processor = load_processor(model, overrides)
+        assert len(processor(images=image, text="<image>", return_tensors="pt")["pixel_values"]) == views
+        assert len(Encoder(model, processor=processor).file_tokens(image)) == 16 * views
+    assert len(Encoder(model).file_tokens(image)) == 16 * 3
+    with pytest.raises(ValueError, match=r"no setting tiles.*crop_to_patches"):
+        load_processor(model, {"tiles": False})
+
+
+def test_qwens_pixel_cap_can_be_set(tmp_path):
+    model, x = load_model(tiny_vlms.save("qwen3_vl", tmp_path)), tiny.images(1, (96, 96))
+    capped = Encoder(model, processor=load_processor(model, {"max_pixels": 48 * 48}))
+    assert (Encoder(model).grid(x), capped.grid(x)) == ((12, 12), (6, 6))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import transformers as hf
 from PIL import Image
 
-from paattack_plugin import Encoder, VEAttack, load_model, save_png
+from paattack_plugin import Encoder, VEAttack, load_model, load_processor, save_png
 from paattack_plugin.images import to_tensor
 
 pytestmark = pytest.mark.pretrained
@@ -40,6 +40,8 @@ def test_attack_on_a_full_size_photo_survives_the_real_processor(name, tmp_path)
     model, photo = load_model(name), Image.fromarray(skimage.data.chelsea())
     x = to_tensor(photo)[None]
     clean = own_tokens(model, photo)
-    assert F.cosine_similarity(Encoder(model).tokens(x), clean, dim=-1).mean() > 0.98
-    save_png(VEAttack.fast(model, steps=4, seed=0)(x)[0], x[0], 4 / 255, tmp_path / "cat.png")
+    untiled = {"do_image_splitting": False, "size": {"longest_edge": 512}} if "SmolVLM" in name else None
+    encoder = Encoder(model, processor=untiled and load_processor(model, untiled))
+    assert F.cosine_similarity(encoder.tokens(x), clean, dim=-1).mean() > 0.98
+    save_png(VEAttack.fast(encoder, steps=4, seed=0)(x)[0], x[0], 4 / 255, tmp_path / "cat.png")
     assert F.cosine_similarity(own_tokens(model, Image.open(tmp_path / "cat.png")), clean, dim=-1).mean() < 0.7

@@ -102,7 +102,7 @@ def test_users_hooks_and_adapters_are_attacked(vit, x):
     [
         lambda: timm.create_model("resnet10t"),
         lambda: timm.create_model("swin_tiny_patch4_window7_224", depths=(1, 1, 1, 1)),
-        lambda: hf.LlavaNextModel(hf.LlavaNextConfig(vision_config=tiny.SQUARE, text_config=tiny.LANGUAGE)),
+        lambda: hf.BeitModel(hf.BeitConfig(**tiny.SQUARE)),
     ],
 )
 def test_unsupported_model_is_named_with_the_way_out(make):

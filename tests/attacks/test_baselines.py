@@ -1,0 +1,62 @@
+"""Each of these fails if the attack's particular idea is taken out."""
+
+import open_clip
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.cluster import KMeans
+
+from paattack_plugin import Encoder, MAttack, VTAttack
+from paattack_plugin.attacks.vt import cluster_centres
+from tests import tiny
+
+EXACT = {"random_start": False, "precision": "fp32", "seed": 0}
+
+
+def test_vt_attack_adds_its_three_aims():
+    encoder, x, captions = Encoder(tiny.open_clip_model()), tiny.images(2), ["a dog", "two red cats"]
+    tokens, text = encoder.tokens(x).detach(), encoder.model.encode_text(open_clip.tokenize(captions))
+    centres = torch.stack([cluster_centres(each, 3) for each in tokens])
+    moved = VTAttack(encoder, steps=1, clusters=3, **EXACT)(x, captions)
+    features, relations = (F.cosine_similarity(encoder.tokens(moved), t, dim=-1).mean(1) for t in (tokens, centres))
+    meaning = F.cosine_similarity(encoder.embedding(moved), text)
+    objective = VTAttack(encoder, steps=4, clusters=3, **EXACT).run(x, captions).objective
+    torch.testing.assert_close(objective[:, 1], -features - relations - meaning)
+    assert (objective.diff() > 0).all()
+
+
+def test_vt_attacks_centres_are_those_of_k_means():
+    tokens = 5 * torch.randn(3, 8)[torch.arange(30) % 3] + torch.randn(30, 8)
+    found = KMeans(3, n_init=5, random_state=0).fit(tokens.numpy())
+    torch.testing.assert_close(cluster_centres(tokens, 3), torch.from_numpy(found.cluster_centers_[found.labels_]))
+
+
+def test_vt_attack_needs_a_text_tower_and_captions(vit, x):
+    with pytest.raises(ValueError, match="no text tower"):
+        VTAttack(vit)
+    with pytest.raises(TypeError, match="caption"):
+        VTAttack(tiny.open_clip_model())(x, torch.tensor([0, 1]))
+
+
+def test_m_attack_draws_every_surrogate_toward_the_target():
+    models, x, target = [tiny.vit(seed=0), tiny.vit(seed=1)], tiny.images(1), tiny.images(1, (40, 50), seed=7)
+
+    def gains(attack):
+        moved = attack(x)
+        cosines = [[F.cosine_similarity(*map(Encoder(m).embedding, (i, target))) for i in (moved, x)] for m in models]
+        return [float(after - before) for after, before in cosines]
+
+    both, first = (gains(MAttack(each, target=target[0], steps=40, **EXACT)) for each in (models, models[0]))
+    assert min(both) > 0.03
+    assert both[1] > first[1] + 0.03
+
+
+def test_m_attack_steps_on_a_new_crop_of_half_to_nine_tenths_of_the_image(vit):
+    x = torch.full((1, 3, 64, 64), 0.5) + torch.rand(1, 3, 64, 64) / 4
+    encoder = Encoder.custom(vit, tokens=lambda m, p: m.forward_features(p)[:, 1:], size=32, grid=4, mean=0.5, std=0.2)
+    options = {**EXACT, "target": tiny.images(1)[0]}
+    areas = [(MAttack(encoder, steps=1, **{**options, "seed": seed})(x) != x).float().mean() for seed in range(8)]
+    assert 0.48 < min(areas) < max(areas) - 0.1 < 0.82
+    assert (MAttack(encoder, steps=9, **options)(x) != x).float().mean() > areas[0]
+    with pytest.raises(ValueError, match="targeted"):
+        MAttack(vit)
