@@ -48,9 +48,5 @@ def read_folders(out: Path, order: Iterable[str]) -> list[AttackFolder]:
 
 def clean_files(folders: Sequence[AttackFolder], sources: Mapping[str, str]) -> dict[str, Path]:
     """Each photo's clean file, from the first folder that has one, so that it stays the file that was asked about."""
-    return {
-        name: folder.dataset.clean(name)
-        for folder in folders[::-1]
-        for name in sources
-        if folder.holds([name], sources)
-    }
+    found = {name: next((each for each in folders if each.holds([name], sources)), None) for name in sources}
+    return {name: folder.dataset.clean(name) for name, folder in found.items() if folder}

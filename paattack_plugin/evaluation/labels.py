@@ -1,13 +1,13 @@
 """What an attack needs beside the image: apgd its questions, and vt its clean caption."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from .panel import Files, Panel
-from .sample import Asked, say
+from .sample import say
 from .tasks import Captions, Question, Task, restore_task
 from .tasks.captions import PROMPT
 
@@ -37,17 +37,10 @@ class WhiteBox:
     def loss(self, photo: Tensor, questions: Sequence[Question]) -> Tensor:
         return self._panel.victims[self.victim()].loss(photo, questions)
 
-    def labels(self, task: Task, matched: Asked, names: Iterable[str]) -> dict[str, Sequence[Question]]:
-        """Of those of `names` that `matched` has questions on."""
-
-        def label(name: str) -> _Questions:
-            found = _Questions(
-                replace(each, image=name, references=(task.target(each),), split="", id="") for each in matched[name]
-            )
-            found.victim_key = self._panel.stores[self.victim()].victim_key
-            return found
-
-        return {name: label(name) for name in names if name in matched}
+    def label(self, task: Task, image: str, questions: Sequence[Question]) -> Sequence[Question]:
+        label = _Questions(replace(q, image=image, references=(task.target(q),), split="", id="") for q in questions)
+        label.victim_key = self._panel.stores[self.victim()].victim_key
+        return label
 
 
 def choose_white_box_task(tasks: Sequence[Task], wanted: str | None, earlier: str | None) -> Task:

@@ -22,6 +22,7 @@ class Ledger:
     attack_folders: list[str] = field(default_factory=list)  # in the order of the table
     white_box: dict[str, str] = field(default_factory=dict)  # the task of each attack that was given the questions
     captions: dict[str, str] = field(default_factory=dict)  # vt's labels, by the photo's SHA-256
+    versions: dict[str, str] = field(default_factory=dict)  # of the last command that attacked and asked
     samples: list[Sample] = field(default_factory=list)  # the latest first
 
     @classmethod
@@ -111,4 +112,5 @@ def _from_version_1(out: Path, results: dict) -> Ledger:
         victims=settings["victims"],
         order=names,
     )
-    return Ledger(settings["model"], attack_folders=[each.dataset.root.name for each in folders], samples=[sample])
+    order = [each.dataset.root.name for each in folders]
+    return Ledger(settings["model"], attack_folders=order, versions=results["versions"], samples=[sample])

@@ -58,7 +58,7 @@ def write_outputs(out: Path, tasks: Sequence[Task]) -> Results:
             "not_found": {name: task.not_found for name, task in sample.tasks.items()},
         },
         "settings": _settings(ledger, shown),
-        "versions": folder.versions(),
+        "versions": ledger.versions,
     }
     results = json.loads(json.dumps(results))
     lines = [line for each in answers for line in each.transcript()]

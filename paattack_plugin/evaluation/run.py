@@ -118,6 +118,7 @@ class _Run:
         shards.on_leader(lambda: folder.check_settings(out, "evaluate", {}, layout.OUTPUTS, _no_settings))
         self.ledger = Ledger.read(out)
         self.ledger.model, self.ledger.projector_attacked = model_name, encoder.tower.reads_projector
+        self.ledger.versions = folder.versions()
 
     def check(self, conditions: Sequence[Condition], options: Mapping[str, Any], apgd_task: str | None) -> None:
         """Every refusal that needs no image comes now, not hours into the run."""
@@ -219,15 +220,19 @@ class _Run:
     ) -> Mapping[str, Any]:
         if attack not in self.ledger.white_box:
             return clean_captions(self.panel, sample.sources, clean.__getitem__, self.ledger.captions)
-        task = self.ledger.white_box[attack]
-        by_name = {each.name: each for each, _ in questions}
-        labels = self.white_box.labels(by_name[task], self.candidates.matched[task], clean)
-        name, label = next(iter(labels.items()))
+        task = next(each for each, _ in questions if each.name == self.ledger.white_box[attack])
+        matched = self.candidates.matched[task.name]
+        names: set[str] = set()
+        say(f"{attack} attacks the {task.name} questions.")
+        for other, asked in questions:
+            if asked.keys() <= matched.keys():
+                names |= asked.keys()
+            else:
+                say(f"{attack} gets no {other.name} score: some of that task's images have no {task.name} question.")
+        labels = {name: self.white_box.label(task, name, matched[name]) for name in sorted(names)}
+        first = min(names)
         with torch.no_grad():  # a victim that has no loss says so before the other attacks run
-            self.white_box.loss(read_image(clean[name])[None].to(self.encoder.device), label)
-        say(f"{attack} attacks the {task} questions.")
-        for other in (other for other, asked in questions if not asked.keys() <= labels.keys()):
-            say(f"{attack} gets no {other.name} score: some of that task's images have no {task} question.")
+            self.white_box.loss(read_image(clean[first])[None].to(self.encoder.device), labels[first])
         return labels
 
 

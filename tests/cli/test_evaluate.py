@@ -110,6 +110,13 @@ def test_apgd_attacks_the_questions_of_one_task(paattack, command, tmp_path):
     assert "apgd attacks the pope task; use another folder" in paattack(*command, *flags, "--apgd-task", "vqa")[2]
 
 
+def test_apgd_gives_no_score_on_images_that_it_has_no_questions_for(paattack, bare, photos, tmp_path):
+    one = [{"image": annotations.NAMES[0], "question": "Is there a dog?", "answer": "yes"}]
+    tasks = ["--vqa", *annotations.vqa(tmp_path), "--pope", annotations.write(tmp_path / "one.jsonl", one)]
+    assert "apgd gets no vqa score" in paattack(*bare, photos, *tasks, "--attack=apgd", "--apgd-task=pope")[2]
+    assert [row["task"] for row in results(tmp_path / "out")["rows"] if row["attack"] == "apgd"] == ["pope"]
+
+
 def test_m_attack_takes_its_surrogates_and_target(paattack, command, photos, llava_name, tmp_path):
     command = [*command, "--attack", "m-attack", "--surrogate", llava_name, "--limit", "1", "--target"]
     assert paattack(*command, photos / annotations.NAMES[0])[0] == 0

@@ -157,6 +157,7 @@ def test_a_version_1_folder_opens_whole(released):
     for key in ("rows", "averages"):
         assert all(new.items() >= each.items() for each, new in zip(old[key], results[key], strict=True))
     assert results["settings"].items() >= old["settings"].items()
+    assert results["versions"] == old["versions"]
     assert len((out / "answers.jsonl").read_text().splitlines()) == len(lines)
     assert rescore(out) == results
 
