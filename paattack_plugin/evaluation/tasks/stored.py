@@ -37,7 +37,7 @@ def restore_task(name: str) -> Task | None:
     return kind.__new__(kind)
 
 
-def _subclasses(kind: type) -> Iterator[type[Task]]:
+def _subclasses(kind: Any) -> Iterator[type[Task]]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
