@@ -159,7 +159,7 @@ class GeneralTower(TransformersTower):
         return torch.stack(tokens)
 
     def _refuse(self, cause: str) -> NoReturn:
-        raise ValueError(f"{type(self.owner).__name__} cannot be attacked: {cause}. It can still be a victim.")
+        raise ValueError(f"{type(self.owner).__name__} cannot be attacked: {cause}.")
 
 
 def _tokens(features: Any) -> Tensor:
