@@ -150,7 +150,9 @@ class _Run:
         used = {id(each): each for each in prototypes if each is not None and each.guidance}.values()
 
         def is_guidance(image: Image.Image) -> bool:
-            return any(each.recognises(image) or each.recognises(self.encoder.frame(image)) for each in used)
+            # The guidance may have been this photo's crop. A model read after its projector has no one crop.
+            views = [image, self.encoder.frame(image)] if used and not self.encoder.tower.reads_projector else [image]
+            return any(each.recognises(view) for each in used for view in views)
 
         # They stay out, or a command with no prototypes would score other images than the attacks before it.
         known = {name for sample in self.ledger.samples for name in sample.guidance}

@@ -6,6 +6,7 @@ import torch
 from filelock import FileLock
 from transformers import SiglipImageProcessor
 
+from examples.architectures.small_models import small_model, small_processor
 from paattack_plugin import Encoder, Prototypes
 from paattack_plugin.evaluation import Captions, Classes, Detection, Pope, Vqa, evaluate, rescore
 from paattack_plugin.evaluation.table import format_tables
@@ -137,6 +138,17 @@ def test_boxes_are_never_scored_on_a_cropped_photo(setting):
         setting.run(no_boxes, (Detection,), keep_size=False)
     setting.model = Encoder(tiny.siglip(), processor=SiglipImageProcessor(size={"height": 32, "width": 32}))
     assert setting.run(no_boxes, (Detection,), keep_size=False, attacks=[])["rows"][0]["clean"] == 0
+
+
+def test_results_say_when_the_projector_was_attacked(setting):
+    model = small_model("mistral3")
+    setting.model = Encoder(model, processor=small_processor("mistral3", model.config))
+    guidance = tiny.write_images(setting.root / "guidance", ["a.png", "b.png"], seed=5)
+    results = setting.run(
+        setting.victim(), attacks=["pa"], prototypes=Prototypes.build(setting.model, guidance, k=2), limit=1
+    )
+    assert results["settings"]["projector_attacked"]
+    assert "the projector was attacked" in format_tables(results)
 
 
 def test_a_folder_in_use_is_refused(setting):
