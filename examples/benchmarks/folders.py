@@ -46,7 +46,7 @@ def overhead(photos: Path, prototypes: Path) -> None:
     attack = PAAttack.fast(load_model(VIT_S), prototypes, seed=0)
     names = find_images(photos)[:8]
     with tempfile.TemporaryDirectory() as out:
-        _, total = timed(lambda: attack_files(attack, photos, names, Path(out)))
+        _, total = timed(lambda: attack_files(attack, {name: photos / name for name in names}, Path(out)))
         attacking = sum(json.loads(row)["seconds"] for row in Path(out, "manifest.jsonl").read_text().splitlines())
     print(f"pa-fast on {len(names)} photos: {total:.1f} s, of which {1 - attacking / total:.1%} is not the attack")
 

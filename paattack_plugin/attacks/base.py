@@ -202,6 +202,7 @@ class EncoderAttack(SavesDatasets):
     def running(self, encoder: Encoder, images: Tensor) -> Iterator[Encoder]:
         """The encoder on its fast path, for one call."""
         rounded = self.eps * 255 > 1 - 1e-6  # a smaller budget is only for pipelines that keep floats
+        encoder.check_wrapper(images)
         with encoder.tuned(self.precision, rounded) as tuned, module_modes(encoder.model, self._trains):
             tuned.check_attackable(images)
             with self._compiled.running(tuned.tower.blocks) if self.compile else nullcontext():

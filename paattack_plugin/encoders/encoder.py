@@ -265,10 +265,12 @@ class Encoder:
             encoder._use(self.tower if same else tower, wrapper)
         return encoder
 
+    def check_wrapper(self, x: Tensor) -> None:
+        self._feeder().check_wrapper((x.shape[-2], x.shape[-1]))
+
     def check_attackable(self, x: Tensor) -> None:
         """Refuse what would run, but be attacked only in part."""
         check_gradients_pass([part for block in self.tower.blocks for part in block.modules()], self.device)
-        self._feeder().check_wrapper((x.shape[-2], x.shape[-1]))
         self.tower.check_attackable(self.view_layers)
 
     @contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_STORES = ("_parameters", "_buffers")
 # For some modules, the dtype of a weight by its name.
 Casts = Mapping[nn.Module, Callable[[str], torch.dtype]]
 
@@ -52,12 +53,25 @@ def stand_in_weights(model: nn.Module, casts: Casts) -> Iterator[None]:
         for module in model.modules():
             state = vars(module)
             # Hooks and attributes are put back too: transformers and peft add some as they run.
-            containers = [state, *(value for value in state.values() if isinstance(value, dict))]
+            containers = [state, *(v for k, v in state.items() if isinstance(v, dict) and k not in _STORES)]
             stack.callback(_restore, [(container, dict(container)) for container in containers])
-            for store in ("_parameters", "_buffers"):
-                if isinstance(state.get(store), dict) and state[store]:
+            for store in _STORES:
+                if isinstance(state.get(store), dict):
                     state[store] = _LazyStore(state[store], partial(stand_in, module))
+        _merge_attention_adapters(model)
         yield
+
+
+def _merge_attention_adapters(model: nn.Module) -> None:
+    """peft would take this adapter off the weights before the backward pass, which then gives a wrong gradient."""
+    layer: Any
+    for layer in list(model.modules()):
+        wraps_attention = isinstance(layer._modules.get("base_layer"), nn.MultiheadAttention)
+        if wraps_attention and hasattr(layer, "merged_adapters") and not (layer.merged or layer.disable_adapters):
+            for part in layer.modules():
+                if "merged_adapters" in vars(part):
+                    part.merged_adapters = []  # its own list stays as it is
+            layer.merge([name for name in layer.active_adapters if name in layer.lora_A])
 
 
 def _language_modules(model: nn.Module) -> set[nn.Module]:

@@ -41,6 +41,8 @@ def _attention(
     if key.shape[-2] > (_LONG_SEQUENCE if dtype == torch.float32 else _LONGEST_SEQUENCE):
         return None
     scale = query.shape[-1] ** -0.5 if scale is None else scale
+    if torch.compiler.is_compiling():
+        return (query * scale @ key.mT).softmax(-1) @ value
     parts = (part.to(dtype).flatten(0, -3) for part in (query * scale, key, value))
     return _Attention.apply(*parts).unflatten(0, query.shape[:-2])
 

@@ -41,13 +41,13 @@ def test_the_momentum_rule_is_the_documented_one():
 
 
 def test_strong_comes_nearer_a_known_optimum_than_the_default():
-    """The token turns by an angle that peaks at pi, where the image equals `best`: VEAttack's objective is then 1."""
+    """The token turns from the clean one by an angle that peaks at pi, at `best`, where the objective is 1."""
     x = torch.full((1, 3, 16, 16), 0.5)
     best = x + EPS * (1.6 * torch.rand_like(x) - 0.8)
 
     def tokens(_model, pixels):
         distance = (pixels - best).square().mean((1, 2, 3)) / (x - best).square().mean()
-        angle = math.pi * (1 - distance.add(1e-12).sqrt())
+        angle = math.pi / (1 + distance.sqrt()) * (pixels != x).any()
         return torch.stack([angle.cos(), angle.sin()], 1)[:, None]
 
     encoder = Encoder.custom(nn.Linear(1, 1), tokens=tokens, size=16, grid=1, mean=0, std=1)
