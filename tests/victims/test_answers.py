@@ -125,6 +125,14 @@ def test_the_key_covers_the_name_and_a_defence_but_not_the_folder(tmp_path):
         Blurring(*parts).loss(tiny.images(1), [])
 
 
+def test_the_key_reads_quantised_weights():
+    victim, keys = TransformersVictim(*tiny_vlms.llava()), set()
+    for head in (torch.nn.Linear(32, 64), torch.nn.Linear(32, 64)):
+        victim.model.lm_head = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(head))[0]
+        keys.add(key_of(victim))
+    assert len(keys) == 2
+
+
 def test_the_key_follows_the_adapter_in_use():
     peft = pytest.importorskip("peft")
     model, processor = tiny_vlms.llava()

@@ -1,8 +1,12 @@
-"""`ChatVictim` against a small server on loopback, which answers or fails as each prompt tells it to."""
+"""`ChatVictim` on loopback: against transformers' server, and a small one that fails as each prompt tells it to."""
 
 import base64
 import io
 import json
+import os
+import socket
+import subprocess
+import sys
 import threading
 import traceback
 from collections import Counter
@@ -12,7 +16,7 @@ import pytest
 from PIL import Image
 
 from paattack_plugin.evaluation.victims import ChatVictim, make_victim
-from tests import tiny
+from tests import tiny, tiny_vlms
 
 pytest.importorskip("openai")
 IMAGES = [tiny.pillow(photo) for photo in tiny.images(4, (20, 30))]
@@ -103,3 +107,21 @@ def test_there_is_no_default_address_and_no_password_in_one(server, monkeypatch)
     with pytest.raises(ValueError, match="no password") as caught:
         ChatVictim("tiny", server.url.replace("//", f"//me:{KEY}@"))
     assert KEY not in str(caught.value) and not server.requests
+
+
+def test_transformers_own_server_gives_the_local_answers(tmp_path, monkeypatch):
+    pytest.importorskip("fastapi"), pytest.importorskip("uvicorn")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    tiny_vlms.save("llava_next", tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = ["transformers.cli.transformers", "serve", "--host=127.0.0.1", f"--port={port}", "--device=cpu"]
+    offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    prompts = ["is there a dog ?", "what ?", "red cat", "two"]
+    with subprocess.Popen([sys.executable, "-m", *command], env=offline, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("running on" in line for line in process.stderr)
+            served = ChatVictim(str(tmp_path), f"http://127.0.0.1:{port}/v1", api_key="none")(IMAGES, prompts, 5)
+        finally:
+            process.kill()
+    assert served == make_victim(*tiny_vlms.llava_next())(IMAGES, prompts, 5)

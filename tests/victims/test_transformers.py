@@ -136,6 +136,14 @@ def test_the_loss_weighs_references_and_ignores_case():
     assert loss("yes", "yes", "no") == pytest.approx((2 * loss("yes") + loss("no")) / 3)
 
 
+def test_the_loss_needs_no_assistant_turn_in_the_template():
+    model, processor = VLMS["llava"]()
+    asked = [question(ASKED[0], "Yes")]  # which the prompt holds too
+    expected = TransformersVictim(model, processor).loss(PHOTOS[0], asked)
+    processor.chat_template = "user : <image> {{ messages[0]['content'][1]['text'] }} assistant :"
+    assert TransformersVictim(model, processor).loss(PHOTOS[0], asked) == expected
+
+
 def test_a_family_that_we_do_not_know_is_asked_through_its_own_batching(monkeypatch):
     victim, asked = TransformersVictim(*shared("llava_next")), questions_for("llava_next")
     photo = PHOTOS[0].clone().requires_grad_()

@@ -30,6 +30,7 @@ _NO_PENALTIES = {
     **dict.fromkeys(("min_new_tokens", "penalty_alpha", "guidance_scale", "exponential_decay_length_penalty")),
     **dict.fromkeys(("sequence_bias", "watermarking_config")),
 }
+_ANSWER_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
 
 
@@ -167,8 +168,8 @@ class TransformersVictim(LocalVictim):
         dialect = dialect_of(self.model)
         if not prompt or dialect is BLIP_VQA or dialect.answer_type or is_encoder_decoder(self.model):
             return tuple(encode(answer))  # it starts a sequence, or a line, of its own
-        whole = self._templated(prompt, answer)
-        ahead = whole[: whole.rindex(answer)]
+        ahead, has_turn, _ = self._templated(prompt, _ANSWER_MARK).rpartition(_ANSWER_MARK)
+        ahead = ahead if has_turn else f"{self._templated(prompt)} "  # a template may show only the user's turn
         tokens = encode(ahead + answer)
         shared = takewhile(bool, map(int.__eq__, tokens, encode(ahead)))  # a space may join the answer's first token
         return tuple(tokens[sum(shared) :])

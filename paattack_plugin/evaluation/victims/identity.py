@@ -61,8 +61,6 @@ def described(value: Any) -> Any:
         return sorted(map(described, value), key=repr)
     if isinstance(value, Tensor):
         return _tensor(value)
-    if isinstance(value, nn.Module):
-        return model_digest(value)
     if hasattr(value, "to_dict") and not isinstance(value, type):
         return described(value.to_dict())
     return getattr(value, "__qualname__", type(value).__qualname__)

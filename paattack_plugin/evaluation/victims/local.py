@@ -28,6 +28,7 @@ class LocalVictim(Victim):
 
     def identity(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name not in ("model", "processor", "_memory")}
+        own |= {name: model_digest(value) for name, value in own.items() if isinstance(value, nn.Module)}
         return {
             "classes": [_class_digest(kind) for kind in type(self).__mro__],
             "settings": name_hash(described({**own, "keep_size": self.keep_size})),
