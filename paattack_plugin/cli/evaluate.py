@@ -139,7 +139,6 @@ def summary(results: dict[str, Any], out: Path) -> str:
 
 
 def _load(arguments: argparse.Namespace, prototypes: Prototypes | None) -> tuple[Encoder, dict[str, Victim]]:
-    from ..encoders import load_processor
     from ..evaluation.victims import make_victim
 
     names = _victims(arguments)
@@ -148,11 +147,7 @@ def _load(arguments: argparse.Namespace, prototypes: Prototypes | None) -> tuple
     if arguments.model not in models:
         models |= options.load_models(arguments, [arguments.model], vision_only=True)
     encoder = options.make_encoder(arguments, models[arguments.model], prototypes, may_answer=arguments.model in names)
-    # Fitted to each tower's size, which --victim-encoder may have changed; the attacked model's has --processor too.
-    others = {name: model for name, model in models.items() if name != arguments.model and hasattr(model, "generate")}
-    processors = {name: load_processor(model, {}) for name, model in others.items()} | {
-        arguments.model: encoder.processor
-    }
+    processors = {arguments.model: encoder.processor}  # with the --processor settings
     return encoder, {name: served.get(name) or make_victim(models[name], processors.get(name)) for name in names}
 
 
