@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 # Attention maps are formed this many values at a time, so that they stay in the cache.
-_SCORES_PER_CHUNK = 2**19
-# Past these many tokens the fused kernel, which keeps no maps, is as quick in fp32, and is needed in 16 bits.
-_LONG_SEQUENCE, _LONGEST_SEQUENCE = 512, 2048
+_SCORES_PER_CHUNK = 2**21
+# Past this the fused kernel is as fast in fp32, and stores no maps.
+_LONG_SEQUENCE = 512
+# Past this the maps would fill the memory.
+_LONGEST_SEQUENCE = 2048
 
 
 class CpuKernels(TorchFunctionMode):
@@ -35,47 +37,15 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     plain = attn_mask is None and not (dropout_p or is_causal or enable_gqa)
-    if not (plain and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]):
+    if not (plain and query.requires_grad and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]):
         return None
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
-    if key.shape[-2] > (_LONG_SEQUENCE if dtype == torch.float32 else _LONGEST_SEQUENCE):
+    if key.shape[-2] > (_LONG_SEQUENCE if query.dtype == torch.float32 else _LONGEST_SEQUENCE):
         return None
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    if torch.compiler.is_compiling():
-        return (query * scale @ key.mT).softmax(-1) @ value
-    parts = (part.to(dtype).flatten(0, -3) for part in (query * scale, key, value))
-    return _Attention.apply(*parts).unflatten(0, query.shape[:-2])
-
-
-class _Attention(torch.autograd.Function):
-    """Over (heads, tokens, width). No product has a transposed map on its left, which is five times as slow."""
-
-    @staticmethod
-    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        output, maps = value.new_empty(*query.shape[:2], value.shape[2]), []
-        for heads in _head_chunks(query, key):
-            attention = (query[heads] @ key[heads].mT).softmax(-1)
-            torch.bmm(attention, value[heads], out=output[heads])
-            if any(context.needs_input_grad):
-                maps.append(attention)
-        context.save_for_backward(query, key, value, *maps)
-        return output
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
-        query, key, value, *maps = context.saved_tensors
-        to_query, to_key, to_value = (part.new_empty(part.shape) for part in (query, key.mT, value.mT))
-        for heads, attention in zip(_head_chunks(query, key), maps, strict=True):
-            torch.bmm(gradient[heads].mT, attention, out=to_value[heads])
-            to_scores = torch._softmax_backward_data(gradient[heads] @ value[heads].mT, attention, -1, query.dtype)
-            torch.bmm(to_scores, key[heads], out=to_query[heads])
-            torch.bmm(query[heads].mT, to_scores, out=to_key[heads])
-        return to_query, to_key.mT, to_value.mT
-
-
-def _head_chunks(query: Tensor, key: Tensor) -> list[slice]:
-    size = max(torch.get_num_threads(), _SCORES_PER_CHUNK // (query.shape[1] * key.shape[1]))
-    return [slice(start, start + size) for start in range(0, len(query), size)]
+    heads = max(1, _SCORES_PER_CHUNK // (query.shape[-2] * key.shape[-2]))
+    chunks = (part.flatten(0, -3).split(heads) for part in (query * scale, key, value))
+    outputs = [(q @ k.mT).softmax(-1) @ v for q, k, v in zip(*chunks, strict=True)]
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).unflatten(0, query.shape[:-2])
 
 
 def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
