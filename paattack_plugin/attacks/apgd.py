@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..encoders import Encoder
 from ..execution.borrowing import module_modes, stand_in_weights
 from ..execution.precision import compute_dtype, tuned_pass
-from ..execution.soundness import check_placement
+from ..execution.soundness import check_gradients_pass, check_placement
 from ..optimization import ApgdRule, Objective
 from .base import EncoderAttack
 
@@ -34,21 +34,24 @@ class WhiteBoxAPGD(EncoderAttack):
 
     @contextmanager
     def running(self, encoder: Encoder, images: Tensor) -> Iterator[Encoder]:
-        """The weights keep their dtype, since the whole model runs and is too large to cast."""
         check_placement(encoder.tower.vision_modules())
         if self.compile:
             raise ValueError("compile covers a vision encoder's blocks, not the whole model that APGD runs.")
+        # A 16-bit model runs as it is: it is too large to cast. In fp16, an fp32 model's gradient would underflow.
+        is_fp32 = all(weight.dtype == torch.float32 for weight in encoder.tower.stem.parameters())
+        in_bf16 = is_fp32 and compute_dtype(self.precision, encoder.device) == torch.bfloat16
+        self._dtype = torch.bfloat16 if in_bf16 else torch.float32
         with (
             torch.no_grad(),
             torch.autocast(encoder.device.type, enabled=False),
-            stand_in_weights(encoder.model, {}),
+            encoder.tuned("bf16") if in_bf16 else stand_in_weights(encoder.model, {}),
             module_modes(encoder.model, self._trains),
         ):
-            encoder.check_attackable(images)
+            check_gradients_pass(encoder.model.modules(), encoder.device)
             yield encoder
 
     def labelled_objective(self, encoder: Encoder, clean: Tensor, labels: Sequence[Any]) -> Objective:
-        return _CrossEntropy(encoder, self._loss, labels, compute_dtype(self.precision, encoder.device))
+        return _CrossEntropy(encoder, self._loss, labels, self._dtype)
 
 
 class _CrossEntropy(Objective):
@@ -56,7 +59,7 @@ class _CrossEntropy(Objective):
         self._encoder = encoder
         self._loss = loss
         self._labels = labels
-        self._dtype = torch.float32 if dtype == torch.float16 else dtype  # a whole model's gradient would underflow
+        self._dtype = dtype
 
     def __call__(self, images: Tensor) -> Tensor:
         with tuned_pass(self._encoder.tower.blocks, images, self._dtype):

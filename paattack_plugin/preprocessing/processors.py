@@ -46,6 +46,11 @@ def setting_names(images: Any) -> set[str]:
 def configured(processor: Any, settings: Mapping[str, Any]) -> Any:
     """A copy of a processor, whole or not, that follows `settings` wherever it is used."""
     settings, images = dict(settings), image_processor_of(processor)
+    template = settings.pop("chat_template", None) if hasattr(processor, "image_processor") else None
+    if settings.get("do_pad") and type(processor).__name__ == "LlavaProcessor":
+        from transformers import LlavaImageProcessor
+
+        images = LlavaImageProcessor.from_dict(images.to_dict())  # checkpoints name CLIP's, which pads to no square
     for name, edge in {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}.items():
         if name in settings and name in setting_names(images):  # Qwen's reads them only when it is made
             settings["size"] = {**dict(settings.get("size", images.size)), edge: settings.pop(name)}
@@ -56,7 +61,7 @@ def configured(processor: Any, settings: Mapping[str, Any]) -> Any:
     if not hasattr(processor, "image_processor"):
         return images
     whole = copy.copy(processor)
-    whole.image_processor = images
+    whole.image_processor, whole.chat_template = images, template or processor.chat_template
     whole.images_kwargs = {k: v for k, v in getattr(processor, "images_kwargs", {}).items() if k not in settings}
     return whole
 

@@ -153,3 +153,13 @@ def test_qwens_pixel_cap_can_be_set(tmp_path):
     model, x = load_model(tiny_vlms.save("qwen3_vl", tmp_path)), tiny.images(1, (96, 96))
     capped = Encoder(model, processor=load_processor(model, {"max_pixels": 48 * 48}))
     assert (Encoder(model).grid(x), capped.grid(x)) == ((12, 12), (6, 6))
+
+
+def test_the_authors_padding_and_prompt_can_be_set(tmp_path):
+    model, image = load_model(tiny_vlms.save("llava", tmp_path)), tiny.pillow(torch.zeros(3, 16, 64))
+    template = "a dog . user : <image> {{ messages[0].content[1].text }} assistant :"
+    processor = load_processor(model, {"do_pad": True, "chat_template": template})
+    framed = Encoder(model, processor=processor).frame(image)
+    assert (framed.getpixel((16, 0)), framed.getpixel((16, 16))) == (tuple(int(255 * v) for v in tiny.MEAN), (0, 0, 0))
+    inputs = TransformersVictim(model, processor).inputs([image], ["red"])
+    assert processor.decode(inputs["input_ids"][0], skip_special_tokens=True) == "a dog . user : red assistant :"
