@@ -76,14 +76,14 @@ def write_outputs(out: Path, tasks: Sequence[Task]) -> Results:
 def _samples_to_show(
     out: Path, ledger: Ledger, given: Sequence[Task], folders: Sequence[AttackFolder]
 ) -> list[_Answers]:
-    """An earlier sample stays for as long as it has a figure that no later one gives on all its images."""
+    """A victim keeps an earlier sample while that has a figure which no later one gives on all its images."""
     tasks = ledger.tasks(given)
     shown: list[_Answers] = []
     for sample in ledger.samples:
         answers = list(read_answers(out, sample, tasks, folders))
         replaced = _cells([each for later, found in shown for each in found if later.has(sample, each.task.name)])
-        if _cells(answers) - replaced:
-            shown.append((sample, answers))
+        if victims := {victim for victim, _, _ in _cells(answers) - replaced}:
+            shown.append((sample, [each for each in answers if each.victim in victims]))
     return shown
 
 

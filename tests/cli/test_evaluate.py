@@ -100,13 +100,22 @@ def test_the_attacked_model_answers_through_the_processor_that_was_attacked(paat
     assert stock != changed
 
 
-def test_apgd_attacks_the_questions_of_one_task(paattack, command, tmp_path):
+def test_apgd_attacks_the_questions_of_one_task(paattack, bare, photos, tmp_path):
+    dogs = [{"image": name, "question": "Is there a dog?", "answer": "yes"} for name in annotations.NAMES]
+    command = [
+        *bare,
+        photos,
+        "--vqa",
+        *annotations.vqa(tmp_path),
+        "--pope",
+        annotations.write(tmp_path / "p.jsonl", dogs),
+    ]
     flags = ["--attack", "apgd", "--eps", "32/255", "--steps", "6"]
     status, output, errors = paattack(*command, *flags, "--apgd-task", "pope")
     assert status == 0, errors
     assert "apgd attacked the whole model on pope" in output
     accuracy = by_attack([row for row in results(tmp_path / "out")["rows"] if row["task"] == "pope"], "accuracy")
-    assert accuracy["apgd"] < accuracy["noise"]
+    assert accuracy["apgd"] == 0 < accuracy["noise"]
     assert "apgd attacks the pope task; use another folder" in paattack(*command, *flags, "--apgd-task", "vqa")[2]
 
 

@@ -103,10 +103,10 @@ def test_a_changed_victim_does_not_share_a_table_with_its_earlier_self(setting):
         def identity(self):
             return {"word": self.word}
 
-    first = setting.run(Constant("yes"), (Vqa, Pope))
+    first = setting.run({"brittle": Constant("yes"), "same": Constant("no")}, (Vqa, Pope))
     results = setting.run(Constant("no"), (Pope,))
-    assert {(row["task"], row["clean"]) for row in results["rows"]} == {("pope", 0)}
-    assert results["earlier_samples"][0]["rows"] == first["rows"]
+    assert {(row["task"], row["clean"]) for row in results["rows"] if row["victim"] == "brittle"} == {("pope", 0)}
+    assert results["earlier_samples"][0]["rows"] == [row for row in first["rows"] if row["victim"] == "brittle"]
 
 
 @pytest.mark.parametrize(
