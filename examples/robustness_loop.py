@@ -1,4 +1,8 @@
-"""A stock torchattacks evaluation, with PGD swapped for PA-Attack in one line."""
+"""A stock torchattacks evaluation, with PGD swapped for PA-Attack in one line.
+
+An encoder attack knows neither the head nor the label, so it overstates a classifier's robust accuracy. At 0.5/255,
+PGD left 0 of 8 photos correct and PAAttack.fast 5. For a classifier, publish a white-box figure.
+"""
 
 import skimage.data
 import timm
