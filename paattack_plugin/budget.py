@@ -5,11 +5,26 @@ import math
 import torch
 from torch import Tensor
 
-from .checks import whole_levels  # noqa: F401
+from .bands import bands
 from .preprocessing.normalization import Normalization
 
-_VALUES_PER_CHUNK = {"cpu": 2**17, "cuda": 2**24}  # bounds the float64 temporaries
 _LEAST_HELD = 0.75
+
+
+def project(adversarial: Tensor, images: Tensor, eps: float, normalization: Normalization | None = None) -> Tensor:
+    """Bring `adversarial`, in place, within eps of `images` and within the pixel range."""
+    for part, centre in bands(adversarial, images):
+        part.clamp_(*bounds(centre, eps, normalization))
+    return adversarial
+
+
+def check_holds_budget(images: Tensor, eps: float, normalization: Normalization | None) -> None:
+    """Between two values of a 16-bit type there may be no room for most of a small budget."""
+    if images.element_size() == 2:
+        boxes = (bounds(each, eps, normalization) for each in (images, images.float()))
+        held, whole = (float((upper.float() - lower.float()).sum()) for lower, upper in boxes)
+        if held < _LEAST_HELD * whole:
+            raise ValueError(f"{images.dtype} images can hold only {held / whole:.0%} of this budget; pass x.float().")
 
 
 def bounds(images: Tensor, eps: float, normalization: Normalization | None = None) -> tuple[Tensor, Tensor]:
@@ -17,24 +32,6 @@ def bounds(images: Tensor, eps: float, normalization: Normalization | None = Non
     if images.is_mps:  # which has no float64
         lower, upper = bounds(images.cpu(), eps, normalization)
         return lower.to(images.device), upper.to(images.device)
-    lower, upper = torch.empty_like(images), torch.empty_like(images)
-    rows = max(1, _VALUES_PER_CHUNK.get(images.device.type, 2**24) // max(1, images[:, :, 0].numel()))
-    for part, low, high in zip(*(each.split(rows, 2) for each in (images, lower, upper)), strict=True):
-        low[:], high[:] = _exact_bounds(part, eps, normalization)
-    return lower, upper
-
-
-def check_holds_budget(
-    images: Tensor, lower: Tensor, upper: Tensor, eps: float, normalization: Normalization | None
-) -> None:
-    """Between two values of a 16-bit type there may be no room for most of a small budget."""
-    if images.element_size() == 2:
-        low, high = bounds(images.float(), eps, normalization)
-        if (held := float((upper.float() - lower.float()).sum() / (high - low).sum())) < _LEAST_HELD:
-            raise ValueError(f"{images.dtype} images can hold only {held:.0%} of this budget; pass x.float().")
-
-
-def _exact_bounds(images: Tensor, eps: float, normalization: Normalization | None) -> tuple[Tensor, Tensor]:
     exact = images.double()
     radius = exact.new_tensor(eps)
     if normalization is None:

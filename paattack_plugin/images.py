@@ -10,6 +10,7 @@ import torch
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from .bands import bands
 from .checks import check_floats, check_pixel_amount, check_pixel_range, whole_levels
 from .files import StrPath, sha256, write_bytes
 
@@ -131,7 +132,7 @@ def to_pillow(levels: Tensor) -> Image.Image:
 
 
 def nearest_levels(images: Tensor) -> Tensor:
-    return (images.detach().float() * 255).round().clamp(0, 255).to(torch.uint8)
+    return (images.detach().float() * 255).round_().clamp_(0, 255).to(torch.uint8)
 
 
 def content_hash(image: Image.Image) -> str:
@@ -147,7 +148,11 @@ def to_uint8(adversarial: Tensor, clean: Tensor, eps: float) -> Tensor:
         check_floats(images)
         check_pixel_range(images, "Undo any normalisation first.")
     levels = whole_levels(eps) if check_pixel_amount("eps", eps) else 0
-    clean = clean.detach().to(adversarial.device)
+    parts = bands(adversarial, clean.detach().to(adversarial.device))
+    return torch.cat([_within_budget(*part, eps, levels) for part in parts], -2)
+
+
+def _within_budget(adversarial: Tensor, clean: Tensor, eps: float, levels: int) -> Tensor:
     exact = clean.float() * 255
     # A 16-bit type misses an 8-bit level by up to half a level, which must not come out of the budget.
     exact = torch.where((exact.round() / 255).to(clean.dtype) == clean, exact.round(), exact)

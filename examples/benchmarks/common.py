@@ -3,43 +3,57 @@
 import platform
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
-from paattack_plugin import Encoder
-from paattack_plugin.execution.precision import compute_dtype
-from paattack_plugin.images import find_images, open_image, to_tensor
+from paattack_plugin.execution.precision import resolved_precision
+from paattack_plugin.images import find_images
 
 T = TypeVar("T")
 VIT_S = "timm:vit_small_patch16_224.augreg_in21k_ft_in1k"
+BLIP = "hf:Salesforce/blip-vqa-base"
+SMOLVLM = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
+SIGLIP = "hf:google/siglip-base-patch16-224"
+
+
+@dataclass(frozen=True)
+class Bench:
+    photos: Path
+    guidance: Path
+    pope: Path
+    scratch: Path
+    device: torch.device
+
+    def paths(self, count: int) -> list[Path]:
+        """The last photos, as settings were tuned on the first."""
+        return [self.photos / name for name in find_images(self.photos)[-count:]]
+
+    @property
+    def prototypes(self) -> Path:
+        return self.scratch / "vit-s.safetensors"
+
+
+def report(work: str, seconds: float, plain: float | None = None, note: str = "") -> None:
+    compared = f"{plain:.3g} | {plain / seconds:.1f}x" if plain else " | "
+    print(f"| {work} | {seconds:.3g} | {compared} | {note} |", flush=True)
 
 
 def hardware(device: torch.device) -> str:
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
-    return f"{name}, torch {torch.__version__}, default precision {compute_dtype('auto', device)}"
+    return f"{name}, torch {torch.__version__}, default precision {resolved_precision('auto', device)}"
 
 
-def first_photos(folder: Path, count: int, encoder: Encoder) -> torch.Tensor:
-    return torch.stack([to_tensor(encoder.frame(open_image(folder / name))) for name in find_images(folder)[:count]])
+def clock() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:
-    started = time.perf_counter()
+    started = clock()
     result = work()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return result, time.perf_counter() - started
-
-
-def peak_heap_gb(pid: int, running: Callable[[], bool]) -> float:
-    """Samples a Linux process's anonymous memory, which leaves out files that are only mapped."""
-    peak = 0
-    while running():
-        for line in Path(f"/proc/{pid}/status").read_text().splitlines():
-            if line.startswith("RssAnon:"):
-                peak = max(peak, int(line.split()[1]))
-        time.sleep(0.02)
-    return peak * 1024 / 1e9
+    return result, clock() - started

@@ -1,13 +1,15 @@
 """Seconds an image for 150 steps on ViT-L/14 at 224 px. Random weights, so it needs no download."""
 
 import argparse
+import itertools
+from functools import partial
 
 import timm
 import torch
-from common import hardware, timed
+from common import hardware, report, timed
 from plain_loop import plain_pa_attack
 
-from paattack_plugin import PAAttack
+from paattack_plugin import Encoder, PAAttack
 
 
 def main() -> None:
@@ -18,13 +20,16 @@ def main() -> None:
     arguments = parser.parse_args()
     device, steps = arguments.device, tuple(arguments.steps)
     vit = timm.create_model("vit_large_patch14_clip_224").to(device).eval()
+    encoder = Encoder(vit, feature_layer=-1)
     x, prototypes = torch.rand(arguments.images, 3, 224, 224, device=device), torch.randn(20, 256, 1024, device=device)
-    PAAttack(vit, prototypes, steps=(1, 1), batch_size=len(x))(x)
     plain_pa_attack(vit, x[0], prototypes, 4 / 255, steps=(1, 1))
     _, plain = timed(lambda: plain_pa_attack(vit, x[0], prototypes, 4 / 255, steps=steps))
-    _, ours = timed(lambda: PAAttack(vit, prototypes, steps=steps, batch_size=len(x))(x))
     print(hardware(device))
-    print(f"plain loop {plain:.3f} s an image; PAAttack {ours / len(x):.3f} s an image ({plain * len(x) / ours:.1f}x)")
+    for batch, compile in itertools.product((x, x[:1]), (False, True)):
+        attack = PAAttack(encoder, prototypes, steps=(2, 2), batch_size=len(batch), compile=compile)
+        attack(batch)  # compiles, and records the graphs
+        attack.steps = steps
+        report(f"batch {len(batch)}, compile={compile}", timed(partial(attack, batch))[1] / len(batch), plain)
 
 
 if __name__ == "__main__":

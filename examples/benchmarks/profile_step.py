@@ -7,18 +7,20 @@ from common import VIT_S, hardware, timed
 
 from paattack_plugin import Encoder, VEAttack, load_model
 
-STEPS = 3
+STEPS = 6
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=VIT_S)
-    encoder = Encoder(load_model(parser.parse_args().model))
-    image = torch.rand(3, *(encoder.tower.size or (448, 448)))
+    parser.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="default: the encoder's")
+    arguments = parser.parse_args()
+    encoder = Encoder(load_model(arguments.model))
+    image = torch.rand(3, *(arguments.size or encoder.tower.size or (448, 448)))
     x = torch.rand(encoder.batch_size(image), *image.shape)
-    VEAttack(encoder, steps=1)(x)
+    VEAttack.fast(encoder, steps=1)(x)
     with torch.profiler.profile(with_flops=True) as profile:
-        _, seconds = timed(lambda: VEAttack(encoder, steps=STEPS)(x))
+        _, seconds = timed(lambda: VEAttack.fast(encoder, steps=STEPS)(x))
     events = sorted(profile.key_averages(), key=lambda event: -event.self_cpu_time_total)
     total = sum(event.self_cpu_time_total for event in events)
     print(hardware(encoder.device), f"\n{len(x)} images, {STEPS} steps and the clean pass: {seconds:.2f} s")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..budget import bounds, check_holds_budget
+from ..budget import check_holds_budget, project
 from ..checks import check_batch, check_choice, check_count, check_pixel_amount, check_pixel_range
 from ..choices import PRECISIONS
 from ..encoders import Encoder
@@ -204,7 +204,7 @@ class EncoderAttack(SavesDatasets):
         rounded = self.eps * 255 > 1 - 1e-6  # a smaller budget is only for pipelines that keep floats
         encoder.check_wrapper(images)
         with encoder.tuned(self.precision, rounded) as tuned, module_modes(encoder.model, self._trains):
-            tuned.check_attackable(images)
+            tuned.check_attackable()
             with self._compiled.running(tuned.tower.blocks) if self.compile else nullcontext():
                 yield tuned
 
@@ -220,29 +220,25 @@ class EncoderAttack(SavesDatasets):
         self, encoder: Encoder, images: Tensor, labels: Any, on_step: Callable[[], object]
     ) -> AttackResult:
         normalization = self.input_normalization
-        lower, upper = bounds(images, self.eps, normalization)
         if self.eps == 0:
-            return self._unstepped(lower)
-        check_holds_budget(images, lower, upper, self.eps, normalization)
-        clean = self.to_pixels(images).clamp(0, 1).contiguous()
-        is_plain = normalization is None and images.dtype == clean.dtype and torch.equal(images, clean)
-        clean, box = (images.contiguous(), (lower, upper)) if is_plain else (clean, bounds(clean, self.eps))
-        course = Course(*box, self.eps, self._step_size, sum(self.stage_steps))
-        result = self.perturb(encoder, clean, labels, course, on_step)
+            return self._unstepped(project(images.clone(), images, 0, normalization))
+        check_holds_budget(images, self.eps, normalization)
+        clean = self.to_pixels(images).contiguous()
+        if clean.amin() < 0 or clean.amax() > 1:  # by a rounding error; else a large photo is not copied
+            clean = clean.clamp(0, 1)
+        result = self.perturb(encoder, clean, labels, on_step)
         adversarial = result.images if normalization is None else normalization.apply(result.images)
-        return replace(result, images=adversarial.to(images.dtype).clamp_(lower, upper))
+        return replace(result, images=project(adversarial.to(images.dtype), images, self.eps, normalization))
 
-    def perturb(
-        self, encoder: Encoder, clean: Tensor, labels: Any, course: Course, on_step: Callable[[], object]
-    ) -> AttackResult:
+    def perturb(self, encoder: Encoder, clean: Tensor, labels: Any, on_step: Callable[[], object]) -> AttackResult:
         objective = self.labelled_objective(encoder, clean, labels)
-        walk = self._rule.walk(self._start(clean), course)
+        walk = self._rule.walk(self._start(clean), Course(clean, self.eps, self._step_size, sum(self.stage_steps)))
         ascent = ascend(objective, walk, self.stage_steps, on_step)
         indices, weights = (t if t is None else t.cpu() for t in (objective.prototype_indices, ascent.stage_weights))
         return AttackResult(ascent.images, indices, weights, ascent.objective.cpu(), self.stage_steps)
 
     def _start(self, clean: Tensor) -> Tensor:
-        return uniform_noise(clean, self.seed).mul_(self.eps).add_(clean) if self.random_start else clean
+        return uniform_noise(clean, self.seed).mul_(self.eps).add_(clean) if self.random_start else clean.clone()
 
     @staticmethod
     def _unstepped(images: Tensor) -> AttackResult:

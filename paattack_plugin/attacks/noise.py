@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from ..encoders import Encoder
-from ..optimization.rules import Course
 from .base import EncoderAttack
 from .randomness import uniform_noise
 from .result import AttackResult
@@ -25,8 +24,6 @@ class SignNoise(EncoderAttack):
     def running(self, encoder: Encoder, images: Tensor) -> Iterator[Encoder]:
         yield encoder  # which never runs
 
-    def perturb(
-        self, encoder: Encoder, clean: Tensor, labels: Any, course: Course, on_step: Callable[[], object]
-    ) -> AttackResult:
-        signs = torch.where(uniform_noise(clean, self.seed) < 0, -1, 1)
-        return self._unstepped(clean + self.eps * signs)
+    def perturb(self, encoder: Encoder, clean: Tensor, labels: Any, on_step: Callable[[], object]) -> AttackResult:
+        noise = uniform_noise(clean, self.seed)
+        return self._unstepped(torch.copysign(noise.new_tensor(self.eps), noise).add_(clean))

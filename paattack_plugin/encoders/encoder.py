@@ -268,7 +268,7 @@ class Encoder:
     def check_wrapper(self, x: Tensor) -> None:
         self._feeder().check_wrapper((x.shape[-2], x.shape[-1]))
 
-    def check_attackable(self, x: Tensor) -> None:
+    def check_attackable(self) -> None:
         """Refuse what would run, but be attacked only in part."""
         check_gradients_pass([part for block in self.tower.blocks for part in block.modules()], self.device)
         self.tower.check_attackable(self.view_layers)

@@ -54,7 +54,7 @@ class _ApgdWalk(Walk):
             self._size = torch.where(stalled, self._size / 2, self._size)
             images = torch.where(stalled, self._best, images)
             gradient = torch.where(stalled, self._best_gradient, gradient)
-        bounds = self.course.lower, self.course.upper
+        bounds = self.course.bounds(self.course.centre)
         aim = (images + self._size * gradient.sign()).clamp(*bounds)
         inertia = self._rule.inertia if index else 0
         self.images = (images + (1 - inertia) * (aim - images) + inertia * (images - self._previous)).clamp(*bounds)

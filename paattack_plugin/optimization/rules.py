@@ -9,22 +9,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..bands import bands
+
+_TINY = torch.finfo(torch.float32).tiny
+
 
 @dataclass(frozen=True)
 class Course:
     """Where a walk may go, and how far and how often it steps."""
 
-    lower: Tensor
-    upper: Tensor
+    centre: Tensor
     eps: float
     alpha: float
     steps: int
 
+    def bounds(self, centre: Tensor) -> tuple[Tensor, Tensor]:
+        """For any part of the centre. They are not kept, as they would take as much memory as two more photos."""
+        return (centre - self.eps).clamp_min_(0), (centre + self.eps).clamp_max_(1)
+
 
 class Walk(ABC):
+    """It takes `start` over, and moves it in place."""
+
     def __init__(self, start: Tensor, course: Course) -> None:
-        self.images = start.clamp(course.lower, course.upper)
+        self.images = start
         self.course = course
+        for images, centre in bands(start, course.centre):
+            images.clamp_(*course.bounds(centre))
 
     @abstractmethod
     def step(self, index: int, value: Tensor, gradient: Tensor) -> None:
@@ -59,7 +70,8 @@ class SignRule(StepRule):
 
 class _SignWalk(Walk):
     def step(self, index: int, value: Tensor, gradient: Tensor) -> None:
-        self.images.add_(gradient.sign_(), alpha=self.course.alpha).clamp_(self.course.lower, self.course.upper)
+        for images, slope, centre in bands(self.images, gradient, self.course.centre):
+            images.add_(slope.sign_(), alpha=self.course.alpha).clamp_(*self.course.bounds(centre))
 
 
 @dataclass(frozen=True)
@@ -71,7 +83,7 @@ class MomentumRule(StepRule):
     decay: float = 0.6  # the power of the cosine on which the step falls to zero
     power: float = 0.7  # 0 is a sign step, 1 a step in proportion to the gradient
     overshoot: float = 0.25  # how far past its bounds, in units of eps, a pixel's hidden position may go
-    region: int | None = 16  # the squares, in pixels, within which the gradient is normalised
+    region: int = 16  # the squares, in pixels, within which the gradient is normalised
 
     def default_alpha(self, eps: float) -> float:
         return self.first_step * math.sqrt(eps / 255)
@@ -88,38 +100,35 @@ class MomentumRule(StepRule):
 
 
 class _MomentumWalk(Walk):
-    """It works in place: on a full-size photo, a new tensor costs more than the arithmetic."""
-
     def __init__(self, rule: MomentumRule, start: Tensor, course: Course) -> None:
         super().__init__(start, course)
         self._rule = rule
         self._velocity = torch.zeros_like(start)
-        self._overshoot = torch.zeros_like(start)  # the hidden position, less the image
+        self._position = start.clone()
 
     def step(self, index: int, value: Tensor, gradient: Tensor) -> None:
-        rule, course, velocity = self._rule, self.course, self._velocity
-        progress = index / course.steps
+        rule, course, progress = self._rule, self.course, index / self.course.steps
         momentum = rule.momentum[0] + progress * (rule.momentum[1] - rule.momentum[0])
-        position = self._overshoot.add_(self.images)
-        sizes = torch.abs(gradient, out=self.images)
-        velocity.lerp_(gradient.div_(_mean_size(sizes, rule.region)), 1 - momentum)
-        sizes = torch.abs(velocity, out=gradient)
-        length = course.alpha * rule.share(progress) / _mean_size(sizes, None) ** rule.power
-        position.addcmul_(_signed_power(velocity, sizes, rule.power), length)
-        torch.clamp(position, course.lower, course.upper, out=self.images)
+        speed = gradient.new_zeros(len(gradient), 1, 1, 1)
+        for velocity, slope in bands(self._velocity, gradient, multiple=rule.region):
+            velocity.lerp_(slope.div_(_mean_around(slope.abs(), rule.region)), 1 - momentum)
+            speed += velocity.abs().sum((1, 2, 3), keepdim=True)
+        mean_speed = (speed / gradient[0].numel()).clamp_min(_TINY)
+        length = course.alpha * rule.share(progress) / mean_speed**rule.power
         slack = rule.overshoot * course.eps
-        position.sub_(self.images).clamp_(-slack, slack)
+        for images, position, velocity, centre in bands(self.images, self._position, self._velocity, course.centre):
+            lower, upper = course.bounds(centre)
+            position.addcmul_(_signed_power(velocity, rule.power), length)
+            torch.clamp(position, lower, upper, out=images)
+            position.clamp_(lower.sub_(slack), upper.add_(slack))
 
 
-def _signed_power(values: Tensor, sizes: Tensor, power: float) -> Tensor:
-    """Into `sizes`. A logarithm and an exponential are several times quicker than `pow` on a CPU."""
-    return sizes.clamp_min_(1e-20).log_().mul_(power - 1).exp_().mul_(values)
+def _signed_power(values: Tensor, power: float) -> Tensor:
+    """A logarithm and an exponential are several times quicker than `pow` on a CPU."""
+    return values.abs().clamp_min_(_TINY).log_().mul_(power - 1).exp_().mul_(values)
 
 
-def _mean_size(sizes: Tensor, region: int | None) -> Tensor:
-    """The mean around each pixel, or over each image."""
-    tiny = torch.finfo(sizes.dtype).tiny
-    if region is None:
-        return sizes.mean((1, 2, 3), keepdim=True).clamp_min(tiny)
-    means = F.avg_pool2d(sizes.mean(1, keepdim=True), region, ceil_mode=True).clamp_min(tiny)
+def _mean_around(sizes: Tensor, region: int) -> Tensor:
+    """The mean in each pixel's square."""
+    means = F.avg_pool2d(sizes.mean(1, keepdim=True), region, ceil_mode=True).clamp_min(_TINY)
     return means.repeat_interleave(region, 3).repeat_interleave(region, 2)[:, :, : sizes.shape[2], : sizes.shape[3]]

@@ -21,7 +21,6 @@ _IDENTITY_ROWS = 512  # of the identity that are resized at a time
 class Band:
     """A (target, source) matrix, as the pieces along its diagonal that are not zero."""
 
-    source: int
     target: int
     pieces: tuple[tuple[slice, slice, Tensor], ...]  # rows, columns, values
 
@@ -35,15 +34,19 @@ class Band:
             used = matrix[rows].any(0).nonzero()[:, 0].tolist() or [0]
             columns = slice(used[0], used[-1] + 1)
             pieces.append((rows, columns, matrix[rows, columns].clone()))
-        return cls(source, target, tuple(pieces))
+        return cls(target, tuple(pieces))
 
     def multiply(self, images: Tensor, dim: int) -> Tensor:
         """Along the rows (-2) or columns (-1) of the images."""
-        if dim == -2:
-            parts = [values @ images[..., columns, :] for _, columns, values in self.pieces]
-        else:
-            parts = [images[..., columns] @ values.T for _, columns, values in self.pieces]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+        shape = list(images.shape)
+        shape[dim] = self.target
+        resized = images.new_empty(shape)
+        for rows, columns, values in self.pieces:
+            if dim == -2:
+                resized[..., rows, :] = values @ images[..., columns, :]
+            else:
+                resized[..., rows] = images[..., columns] @ values.T
+        return resized
 
 
 Filter = tuple[Band, Band]  # a matrix, and its transpose for the backward pass

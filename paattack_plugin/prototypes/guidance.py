@@ -82,6 +82,7 @@ def encode(
     tuned: Encoder, images: Iterable[Named], batch_size: int | None, on_image: Callable[[], object]
 ) -> Iterator[Encoded]:
     """Each image's whole view. `tuned` is what `Encoder.tuned` yields."""
+    tuned.check_attackable()  # now, not after hours of encoding
     images = iter(images)
     size = batch_size or 1  # until the first image shows how many tokens one has
     while batch := list(_next_batch(images, size)):

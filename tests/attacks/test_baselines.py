@@ -44,7 +44,7 @@ def test_m_attack_draws_every_surrogate_toward_the_target():
     def gains(attack):
         moved = attack(x)
         cosines = [[F.cosine_similarity(*map(Encoder(m).embedding, (i, target))) for i in (moved, x)] for m in models]
-        return [float(after - before) for after, before in cosines]
+        return [(after - before).item() for after, before in cosines]
 
     both, first = (gains(MAttack(each, target=target[0], steps=40, **EXACT)) for each in (models, models[0]))
     assert min(both) > 0.01

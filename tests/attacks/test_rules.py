@@ -9,7 +9,7 @@ import torchattacks
 from torch import nn
 from torchvision.transforms import Normalize
 
-from paattack_plugin import Encoder, VEAttack, WhiteBoxAPGD
+from paattack_plugin import Encoder, VEAttack, WhiteBoxAPGD, bands
 from paattack_plugin.optimization import ApgdRule, MomentumRule, Objective, ascend
 from paattack_plugin.optimization.rules import Course
 from tests import tiny
@@ -18,14 +18,17 @@ EPS = 4 / 255
 
 
 def course(x, alpha, steps, eps=EPS):
-    return Course((x - eps).clamp(0, 1), (x + eps).clamp(0, 1), eps, alpha, steps)
+    return Course(x, eps, alpha, steps)
 
 
-def test_the_momentum_rule_is_the_documented_one():
+@pytest.mark.parametrize("band", [1, 2**18])
+def test_the_momentum_rule_is_the_documented_one(band, monkeypatch):
+    monkeypatch.setitem(bands._VALUES_PER_BAND, "cpu", band)
     x, gradients = tiny.images(2, (32, 40)), torch.randn(5, 2, 3, 32, 40) * torch.linspace(0.01, 5, 40)
     box = course(x, alpha=1.9 * math.sqrt(4) / 255, steps=5)
     assert MomentumRule().default_alpha(EPS) == pytest.approx(box.alpha)
-    walk, position, velocity = MomentumRule().walk(x, box), x, 0
+    walk, position, velocity = MomentumRule().walk(x.clone(), box), x, 0
+    lower, upper = (x - EPS).clamp(0, 1), (x + EPS).clamp(0, 1)
     for step, gradient in enumerate(gradients):
         walk.step(step, None, gradient.clone())
         for top in (0, 16):
@@ -36,8 +39,8 @@ def test_the_momentum_rule_is_the_documented_one():
         velocity = momentum * velocity + (1 - momentum) * gradient
         relative = velocity.abs() / velocity.abs().mean((1, 2, 3), keepdim=True)
         size = box.alpha * ((1 + math.cos(math.pi * step / 5)) / 2) ** 0.6
-        position = (position + size * velocity.sign() * relative**0.7).clamp(box.lower - EPS / 4, box.upper + EPS / 4)
-        torch.testing.assert_close(walk.images, position.clamp(box.lower, box.upper), atol=1e-6, rtol=0)
+        position = (position + size * velocity.sign() * relative**0.7).clamp(lower - EPS / 4, upper + EPS / 4)
+        torch.testing.assert_close(walk.images, position.clamp(lower, upper), atol=1e-6, rtol=0)
 
 
 def test_strong_comes_nearer_a_known_optimum_than_the_default():
