@@ -149,7 +149,7 @@ def to_uint8(adversarial: Tensor, clean: Tensor, eps: float) -> Tensor:
         check_pixel_range(images, "Undo any normalisation first.")
     levels = whole_levels(eps) if check_pixel_amount("eps", eps) else 0
     parts = bands(adversarial, clean.detach().to(adversarial.device))
-    return torch.cat([_within_budget(*part, eps, levels) for part in parts], -2)
+    return torch.cat([_within_budget(part, centre, eps, levels) for part, centre in parts], -2)
 
 
 def _within_budget(adversarial: Tensor, clean: Tensor, eps: float, levels: int) -> Tensor:

@@ -51,7 +51,9 @@ def talkative(model, seed):
         for name, module in model.named_modules():
             if name.endswith(("lm_head", "predictions.decoder")):
                 module.weight[: len(SPECIAL)] = 0
-            elif hasattr(model, "text_encoder") and name.endswith(("crossattention.self.query", "crossattention.self.value")):
+            elif hasattr(model, "text_encoder") and name.endswith(
+                ("crossattention.self.query", "crossattention.self.value")
+            ):
                 module.weight *= 3
     return model
 

@@ -127,7 +127,7 @@ class EncoderAttack(SavesDatasets):
 
     @property
     def stage_steps(self) -> tuple[int, ...]:
-        counts = self.steps
+        counts: Any = self.steps
         if not isinstance(counts, Sequence):
             counts = self.split_steps(check_count("steps", counts, minimum=0))
         counts = counts if isinstance(counts, Sequence) else [counts]

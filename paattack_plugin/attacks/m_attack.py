@@ -44,7 +44,8 @@ class MAttack(EncoderAttack):
         surrogates: Sequence[Model] = (),
         **options: Any,
     ) -> None:
-        first, *others = [*(models if isinstance(models, list | tuple) else [models]), *surrogates]
+        given: Any = models if isinstance(models, list | tuple) else [models]
+        first, *others = [*given, *surrogates]
         super().__init__(first, eps, *args, **options)
         if not isinstance(target, Tensor):
             raise ValueError("M-Attack is targeted: give the image to imitate, as target=... or --target.")

@@ -1,5 +1,4 @@
 import copy
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,7 +8,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..checks import check_batch, check_count
-from ..execution.borrowing import plain_execution, replaced_forward, stand_in_weights
+from ..execution.borrowing import replaced_forward, stand_in_weights
 from ..execution.precision import compute_dtype, tokens_per_batch, weight_casts
 from ..execution.soundness import check_gradients_pass, check_placement
 from ..execution.taps import Forward
@@ -18,15 +17,14 @@ from ..preprocessing.framing import Size
 from ..preprocessing.normalization import UNNORMALIZED, Normalization
 from ..preprocessing.views import Layout, Views
 from .families.custom import CustomTower, ReadFunction
-from .feeding import Feeder, as_photos
-from .identity import SIGNS_PREFIX, EncoderIdentity, fingerprint, weights_fingerprint
+from .feeding import Feeder
+from .identity import EncoderIdentity, matches, weights_fingerprint
 from .locate import locate
 from .reading import Read, Reader, through_wrapper
 from .tower import Tower, as_size
 from .wrappers import Wrapper
 
 _PIXELS_PER_BATCH = 2**24  # full-size photos outweigh the encoder's activations
-_SAME_PIXELS = 0.005  # mean normalised difference; two libraries' resizing, or a 16-bit type, stays under it
 
 
 class Encoder:
@@ -118,8 +116,8 @@ class Encoder:
         if self._wrapper is None and not self.tower.classifies:
             return None
         whole = self.tower.owner if self._wrapper is None else self._wrapper.module
-        with plain_execution(self.tower.module, self.tower.stem, self._wrapper and whole):
-            output = whole(self._feeder().views(as_photos(x, self.device)).pixels)
+        with self._feeder().plain_execution():
+            output = whole(self._feeder().views(x).pixels)
         logits = getattr(output, "logits", output)
         return logits if isinstance(logits, Tensor) and logits.ndim == 2 else None
 
@@ -155,25 +153,12 @@ class Encoder:
 
     def file_tokens(self, image: Image.Image) -> Tensor:
         """(N, d), through the real 8-bit preprocessing."""
-        reader = self.view_layers
-        return reader.of_views(reader.feeder.views_of_image(image))[:, 0].flatten(0, 1)
+        return torch.cat([layers[0] for layers in self.view_layers.of_images([image])])
 
     def whole_tokens(self, images: Sequence[Image.Image | Tensor]) -> list[Tensor]:
         """Each image's (N, d) tokens in its whole-image view, at the encoder's own size."""
-        feeder = self._new_feeder(whole_only=True)
-        reader = Reader(feeder, self._read_layers, self._dtype, None)
-        each = [
-            feeder.views(as_photos(image[None], self.device))
-            if isinstance(image, Tensor)
-            else feeder.views_of_image(image)
-            for image in images
-        ]
-        tokens: list[Tensor] = []
-        for _, group in itertools.groupby(each, lambda views: (views.pixels.shape, views.grid or id(views))):
-            alike = list(group)
-            batch = alike[0].holding(torch.cat([views.pixels for views in alike]))
-            tokens += reader.of_views(batch, len(alike))[:, 0]
-        return tokens
+        reader = Reader(self._new_feeder(whole_only=True), self._read_layers, self._dtype, None)
+        return [layers[0] for layers in reader.of_images(images)]
 
     def view_maps(self, image: Image.Image, weights: Tensor) -> tuple[Tensor, Tensor] | None:
         """The whole-image view, and its part of (stages, N) token weights as (stages, rows, columns)."""
@@ -185,12 +170,7 @@ class Encoder:
 
     def check_reads_as(self, image: Image.Image, pixel_values: Tensor, victim: str) -> None:
         """Refuse a victim whose processor gives the encoder other pixels than the attack does."""
-        ours, theirs = self._feeder().views_of_image(image).pixels.flatten().cpu(), pixel_values.flatten().float().cpu()
-        if self._wrapper is not None:  # whose own preprocessing is not in `ours`
-            return
-        if self.tower.reads_projector:  # further pixel tensors may follow
-            ours = ours[: len(theirs)]
-        if ours.shape != theirs.shape or (ours - theirs).abs().mean() > _SAME_PIXELS:
+        if not self._feeder().reads_as(image, pixel_values):
             raise ValueError(
                 f"The processor of {victim} is configured differently from the attacked model's, so most of the "
                 "attack would be lost. Give both the same: Encoder(model, processor=...) or --processor."
@@ -240,9 +220,7 @@ class Encoder:
 
     def has_weights(self, digest: str) -> bool:
         """Whether a stored fingerprint, of any format version, is this encoder's."""
-        return digest == (weights_fingerprint if digest.startswith(SIGNS_PREFIX) else fingerprint)(
-            self._feature_weights()
-        )
+        return matches(digest, self._feature_weights())
 
     def preprocessing(self) -> dict[str, Any]:
         return self.tower.preprocessing()
@@ -286,7 +264,7 @@ class Encoder:
             torch.no_grad(),
             torch.autocast(self.device.type, enabled=False),
             stand_in_weights(self.model, weight_casts(modules, tower.blocks, encoder._dtype)),
-            plain_execution(tower.module, tower.stem, self._wrapper and self._wrapper.module),
+            encoder._tuned_feeder.plain_execution(),
             ExitStack() as stack,
         ):
             for module, forward in tower.quicker_forwards().items():

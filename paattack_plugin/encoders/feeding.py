@@ -1,12 +1,15 @@
 """Which preprocessing a photo goes through, and the views that it becomes."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from ..execution.borrowing import plain_execution
+from ..execution.taps import Forward
 from ..preprocessing.framing import Framing, Size
 from ..preprocessing.normalization import Normalization
 from ..preprocessing.pipeline import FramingPipeline, Pipeline
@@ -15,6 +18,7 @@ from .tower import Tower
 from .wrappers import Wrapper
 
 _VALUES_PER_TOKEN = 3 * 16 * 16  # for an estimate, where there is no grid
+_SAME_PIXELS = 0.005  # mean normalised difference; two libraries' resizing, or a 16-bit type, stays under it
 
 
 @dataclass
@@ -36,6 +40,7 @@ class Feeder:
         return pipeline.untiled() if self.whole_only else pipeline
 
     def views(self, photos: Tensor) -> Views:
+        photos = photos.to(self.tower.device, torch.promote_types(photos.dtype, torch.float32))
         size = (photos.shape[2], photos.shape[3])
         return self._finished(self.tower.views(self._pipeline(size), photos), size, len(photos))
 
@@ -59,6 +64,23 @@ class Feeder:
             tokens = black.grid[0] * black.grid[1] if black.grid else black.pixels[0].numel() // _VALUES_PER_TOKEN
             self._layouts[size] = Layout(shares, whole, black.grid, max(1, tokens))
         return self._layouts[size]
+
+    def reads_as(self, image: Image.Image, pixel_values: Tensor) -> bool:
+        """Whether another processor's output for the image is this one's. A wrapper's own steps cannot be compared."""
+        if self.wrapper is not None:
+            return True
+        ours, theirs = self.views_of_image(image).pixels.flatten().cpu(), pixel_values.flatten().float().cpu()
+        if self.tower.reads_projector:  # further pixel tensors may follow
+            ours = ours[: len(theirs)]
+        return ours.shape == theirs.shape and bool((ours - theirs).abs().mean() <= _SAME_PIXELS)
+
+    def forward(self, views: Views) -> Forward:
+        return partial(self.tower.run, views) if self.wrapper is None else partial(self.wrapper.module, views.pixels)
+
+    def plain_execution(self) -> AbstractContextManager[None]:
+        return plain_execution(
+            self.tower.module, self.tower.stem, None if self.wrapper is None else self.wrapper.module
+        )
 
     def check_wrapper(self, size: Size) -> None:
         if self.wrapper is not None:
@@ -88,7 +110,3 @@ class Feeder:
             return False
         double = (2 * self.tower.size[0], 2 * self.tower.size[1])
         return self.wrapper.output_size(double) != double
-
-
-def as_photos(x: Tensor, device: torch.device) -> Tensor:
-    return x.to(device, torch.promote_types(x.dtype, torch.float32))

@@ -1,18 +1,17 @@
 """Running a tower on a batch's views, a few at a time."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
+from PIL import Image
 from torch import Tensor
 
-from ..execution.borrowing import plain_execution
 from ..execution.precision import tokens_per_batch, tuned_pass
 from ..execution.taps import Forward, input_of
-from ..preprocessing.views import Layout, Views
-from .feeding import Feeder, as_photos
+from ..preprocessing.views import Views
+from .feeding import Feeder
 
 Read = Callable[[Forward, Views], Tensor]  # a row for each view
 
@@ -27,21 +26,27 @@ class Reader:
     views_at_once: int | None
 
     def __call__(self, photos: Tensor) -> Tensor:
-        return self.of_views(self.feeder.views(as_photos(photos, self.feeder.tower.device)), len(photos))
+        return self.of_views(self.feeder.views(photos), len(photos))
 
     def of_views(self, views: Views, photos: int = 1) -> Tensor:
         parts = [self._run(views.holding(views.pixels[rows])) for rows in self._chunks(views, photos)]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def layout(self, photos: Tensor) -> Layout:
-        return self.feeder.layout((photos.shape[2], photos.shape[3]))
+    def of_images(self, images: Sequence[Image.Image | Tensor]) -> list[Tensor]:
+        """A row for each view of images of any sizes. Neighbours whose views are alike run together."""
+        each = (self.feeder.views(i[None]) if isinstance(i, Tensor) else self.feeder.views_of_image(i) for i in images)
+        rows: list[Tensor] = []
+        for _, group in itertools.groupby(list(each), lambda views: (views.pixels.shape, views.grid or id(views))):
+            alike = list(group)
+            rows += self.of_views(alike[0].holding(torch.cat([views.pixels for views in alike])), len(alike))
+        return rows
 
     def score(self, photos: Tensor, value: Callable[..., Tensor], *targets: Tensor) -> Tensor:
         """Each photo's weighted mean over its views of `value(features, *targets)`; targets have a row a view.
 
         Only one chunk's activations are ever held: its gradient is taken at once, and rejoins the graph at the views.
         """
-        views = self.feeder.views(as_photos(photos, self.feeder.tower.device))
+        views = self.feeder.views(photos)
         chunks = self._chunks(views, len(photos))
         if len(chunks) == 1 or not views.pixels.requires_grad:
             values = value(self.of_views(views, len(photos)), *targets)
@@ -57,7 +62,9 @@ class Reader:
             values = _WithGradient.apply(views.pixels, torch.cat(parts), torch.cat(gradients))
         if len(values) == len(photos):
             return values
-        return values.view(len(photos), -1) @ values.new_tensor(self.layout(photos).shares)
+        return values.view(len(photos), -1) @ values.new_tensor(
+            self.feeder.layout((photos.shape[2], photos.shape[3])).shares
+        )
 
     def _chunks(self, views: Views, photos: int) -> list[slice]:
         size = self.views_at_once
@@ -67,12 +74,12 @@ class Reader:
         return [slice(start, start + size) for start in range(0, len(views), size)]
 
     def _run(self, views: Views) -> Tensor:
-        tower, wrapper = self.feeder.tower, self.feeder.wrapper and self.feeder.wrapper.module
-        forward = partial(tower.run, views) if wrapper is None else partial(wrapper, views.pixels)
-        plain = plain_execution(tower.module, tower.stem, wrapper) if self.dtype is None else nullcontext()
-        tuned = nullcontext([]) if self.dtype is None else tuned_pass(tower.blocks, views.pixels, self.dtype)
-        with plain, tuned as entry:
-            features = self.read(forward, views)
+        tower = self.feeder.tower
+        if self.dtype is None:
+            with self.feeder.plain_execution():
+                return self.read(self.feeder.forward(views), views)
+        with tuned_pass(tower.blocks, views.pixels, self.dtype) as entry:
+            features = self.read(self.feeder.forward(views), views)
             if tower.inner_blocks or tower.reads_projector:
                 entry[:] = [features]
         return features

@@ -30,9 +30,9 @@ class BlipTower(TransformersTower):
 
 
 def _fused_attention(layer: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
-    heads = layer.qkv(hidden_states).unflatten(-1, (3, layer.num_heads, -1)).permute(2, 0, 3, 1, 4)
+    query, key, value = layer.qkv(hidden_states).unflatten(-1, (3, layer.num_heads, -1)).permute(2, 0, 3, 1, 4)
     dropout = layer.dropout.p if layer.dropout.training else 0.0
-    mixed = F.scaled_dot_product_attention(*heads, dropout_p=dropout, scale=layer.scale)
+    mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, scale=layer.scale)
     return layer.projection(mixed.transpose(1, 2).flatten(2)), None
 
 
