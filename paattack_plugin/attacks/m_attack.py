@@ -44,8 +44,7 @@ class MAttack(EncoderAttack):
         surrogates: Sequence[Model] = (),
         **options: Any,
     ) -> None:
-        given: Any = models if isinstance(models, list | tuple) else [models]
-        first, *others = [*given, *surrogates]
+        first, *others = ([models] if isinstance(models, nn.Module | Encoder) else list(models)) + list(surrogates)
         super().__init__(first, eps, *args, **options)
         if not isinstance(target, Tensor):
             raise ValueError("M-Attack is targeted: give the image to imitate, as target=... or --target.")

@@ -93,7 +93,8 @@ class PAAttack(GuidedAttack):
 
     @staticmethod
     def split_steps(total: int) -> tuple[int, ...]:
-        return total // 3, total - total // 3
+        first = max(1, total // 3)
+        return (first, total - first) if total > 1 else (total,)
 
     def check_encoder(self, encoder: Encoder, normalization: bool = True) -> None:
         check_choice("token_weights", self.token_weights, TOKEN_WEIGHTS)

@@ -173,7 +173,8 @@ class Encoder:
         if not self._feeder().reads_as(image, pixel_values):
             raise ValueError(
                 f"The processor of {victim} is configured differently from the attacked model's, so most of the "
-                "attack would be lost. Give both the same: Encoder(model, processor=...) or --processor."
+                "attack would be lost. Set the attacked model's to match the victim's, with --processor or "
+                "Encoder(model, processor=...)."
             )
 
     @property
@@ -286,7 +287,8 @@ class Encoder:
         if views.grid and (len(layers), layers.shape[2]) != (len(views), views.grid[0] * views.grid[1]):
             raise RuntimeError(
                 f"Expected {views.grid[0]} x {views.grid[1]} patches for each of {len(views)} images, but the model "
-                f"gave the shape {tuple(layers[:, 0].shape)}. Turn off whatever drops, merges or adds any."
+                f"gave the shape {tuple(layers[:, 0].shape)}. Turn off whatever drops, merges or adds any, "
+                "or supply the tokens with Encoder.custom."
             )
         return layers
 

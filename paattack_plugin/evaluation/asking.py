@@ -45,6 +45,11 @@ def ask_victim(
         shards.gather(None)
 
 
+def check_stored_answers(victim: Victim, store: AnswerStore, image_set: ImageSet, questions: TaskQuestions) -> None:
+    """For answers that will share a table with new ones, though nothing is asked on their task now."""
+    shards.on_leader(partial(_accept_earlier_answers, victim, store, _requests(image_set, questions)))
+
+
 def _requests(image_set: ImageSet, questions: TaskQuestions) -> list[list[_Request]]:
     """For each image, its requests over all tasks. One that comes again, as on a shared grey file, is left out."""
     by_image, seen = defaultdict(list), set()

@@ -204,6 +204,7 @@ class _Run:
         prepare = partial(clean_image, encoder=self.encoder, **self.protocol)
         with clean_files_for(self.out, sources, known, prepare) as clean:
             self.panel.meet(self.encoder, self.protocol["keep_size"], questions, clean.__getitem__)
+            self._check_other_tasks(sample)
             for name in self.panel.victims:
                 self.panel.ask_clean(name, questions, clean.__getitem__)
             needy = {each.name for each in conditions if each.attack.needs_labels}
@@ -216,6 +217,18 @@ class _Run:
         self.ledger.add(sample)
         shards.on_leader(lambda: self.ledger.write(self.out))
         return labels
+
+    def _check_other_tasks(self, sample: Sample) -> None:
+        """A victim that has changed must not be scored beside its earlier answers to other tasks."""
+        for last in self.ledger.samples[:1]:
+            files = clean_files(read_folders(self.out, self.ledger.attack_folders), last.sources)
+            tasks = self.ledger.tasks(self.candidates.tasks)
+            others = [
+                (tasks[name], {image: asked for image, asked in stored.questions.items() if image in files})
+                for name, stored in last.tasks.items()
+                if name not in sample.tasks
+            ]
+            self.panel.check_stored(others, files.__getitem__)
 
     def _labels(
         self, attack: str, sample: Sample, questions: TaskQuestions, clean: Mapping[str, Path]

@@ -103,15 +103,17 @@ def _attack_groups(names: list[str], white_box: Collection[str]) -> dict[str, li
 
 def _row(attack: str, cell: _Cell, bootstrap: Bootstrap) -> Row:
     files = [folder.rows[name] for folder in cell.folders for name in cell.clean.scored.images]
+    members = [folder.name for folder in cell.folders]
+    void = dict.fromkeys(() if members == [attack] else cell.task.single_attack_details)
     splits = {
-        name: _figures(clean, cell.blind and cell.blind.splits[name], cell.attacked.splits[name], bootstrap)
+        name: _figures(clean, cell.blind and cell.blind.splits[name], cell.attacked.splits[name], bootstrap) | void
         for name, clean in cell.clean.splits.items()
     }
-    members = [folder.name for folder in cell.folders]
     return {
         "task": cell.task.name,
         "metric": cell.task.metric,
         **_figures(cell.clean, cell.blind, cell.attacked, bootstrap),
+        **void,
         "linf": max(file["linf"] for file in files),
         "steps": sum(sum(folder.settings["steps"]) for folder in cell.folders),
         "seconds": sum(file["seconds"] for file in files),

@@ -81,6 +81,12 @@ def notes(section: Section) -> list[str]:
         found.append(f"Under {FEWEST_RELIABLE_IMAGES} images ({', '.join(few)}): the intervals are unreliable.")
     elif any(part["images"] < FEWEST_RELIABLE_IMAGES for row in section.rows for part in row["splits"].values()):
         found.append(f"A split has under {FEWEST_RELIABLE_IMAGES} images: its intervals are unreliable.")
+    covered = {(attack_label(row), row["task"]): ", ".join(row["attacks"]) for row in section.rows if "attacks" in row}
+    for (label, task), attacks in covered.items():
+        if len({each for (other, _), each in covered.items() if other == label}) > 1:
+            found.append(f"On {task}, {label} covers {attacks}.")
+    if "classes" in section.tasks and not any(row["attack"] == "apgd" for row in section.rows):
+        found.append("Encoder attacks overstate a classifier's robust accuracy; apgd gives the white-box figure.")
     if section.sample:
         found.append(
             "These come from other images, or an earlier state of the victim; do not compare them with the latest."
@@ -193,7 +199,9 @@ def _score_text(score: float, yes_share: float | None, unreadable: float) -> str
     return f"{score:.1f} ({', '.join(remarks)})" if remarks else f"{score:.1f}"
 
 
-def _figure_text(value: float) -> str:
+def _figure_text(value: float | None) -> str:
+    if value is None:
+        return ""
     return f"{value:.3f}" if 0 < abs(value) < 1 else f"{value:.1f}"
 
 

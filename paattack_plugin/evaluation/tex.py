@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from .table import Results, Section, levels, notes, protocol_text, sections
+from .table import Results, Row, Section, levels, notes, protocol_text, sections
 
 _COMMANDS = {
     **{character: "\\" + character for character in "&%$#_{}"},
@@ -22,8 +23,13 @@ _MISSING = "--"
 
 def render_tex(results: Results) -> bytes:
     """A table for each sample of images, to be included with \\input."""
-    by_sample = itertools.groupby(sections(results), lambda section: section.sample)
-    lines = [line for _, group in by_sample for line in _table(list(group), protocol_text(results))]
+    setting = f"Attacked model: {results['settings']['model']}. Protocol: {protocol_text(results)}."
+    lines: list[str] = []
+    for _, grouped in itertools.groupby(sections(results), lambda section: section.sample):
+        group = list(grouped)
+        lines += _table(group, setting)
+        for task in dict.fromkeys(row["task"] for section in group for row in section.rows if row["splits"]):
+            lines += _table([_by_split(section, task) for section in group if task in section.tasks], setting, task)
     return "\n".join([r"% Needs \usepackage{booktabs,graphicx}", *lines, ""]).encode()
 
 
@@ -36,13 +42,28 @@ def _is_in_the_fonts(character: str) -> bool:
     return " " <= character <= "~" or ("À" <= character <= "ÿ" and character not in "ÐÞðþ")
 
 
-def _table(group: Sequence[Section], protocol: str) -> Iterator[str]:
+def _by_split(section: Section, task: str) -> Section:
+    """With a task's splits in the place of the tasks."""
+    rows = [row for row in section.rows if row["task"] == task]
+    parts = [{**row, **part, "task": name, "splits": {}} for row in rows for name, part in row["splits"].items()]
+    defined = [name for name, part in rows[0]["splits"].items() if part["clean"]]
+    pooled = [{**row, "tasks": defined if row["srr"] is not None else []} for row in rows]
+    return replace(section, rows=parts, averages=pooled)
+
+
+def _table(group: Sequence[Section], setting: str, split_task: str = "") -> Iterator[str]:
     tasks = {name: row for section in group for name, row in section.tasks.items()}
     budgets = sorted({levels(row) for section in group for row in section.rows})
     scores = ", ".join(f"{name}: {row['metric']} on {row['images']} images" for name, row in tasks.items())
     remarks = dict.fromkeys(note for section in group for note in notes(section))
-    caption = f"Scores after each attack ({scores}), and their average reduction rate. Protocol: {protocol}."
-    titles = [*(rf"{escape(name)} $\downarrow$" for name in tasks), r"Average SRR (\%) $\uparrow$"]
+    rate = "pooled" if split_task else "average"
+    caption = (
+        f"Scores after each attack{split_task and f' on the splits of {split_task}'} ({scores}), and their {rate} "
+    )
+    caption += f"reduction rate. {setting}"
+    if any(row["unreadable"] or row["clean_unreadable"] for section in group for row in section.rows):
+        caption += " In brackets: the share of unreadable answers, which count as wrong."
+    titles = [*(rf"{escape(name)} $\downarrow$" for name in tasks), rf"{rate.title()} SRR (\%) $\uparrow$"]
     starts = range(3, 3 + len(titles) * len(budgets), len(budgets))
     yield r"\begin{table*}"
     yield r"\centering"
@@ -64,7 +85,7 @@ def _table(group: Sequence[Section], protocol: str) -> Iterator[str]:
 
 def _block(section: Section, tasks: Sequence[str], budgets: Sequence[int]) -> Iterator[str]:
     for victim, score in ((escape(section.victim), "clean"), ("", "blind")):
-        cells = [_spanning(_number(section.tasks.get(task, {}).get(score)), budgets) for task in tasks]
+        cells = [_spanning(_score(section.tasks.get(task), score), budgets) for task in tasks]
         yield _line(victim, score, *cells, _spanning("", budgets))
     by_name_and_budget = {(each["attack"], levels(each)): each for each in section.averages}
     names = dict.fromkeys(each["attack"] for each in section.averages)
@@ -76,10 +97,15 @@ def _block(section: Section, tasks: Sequence[str], budgets: Sequence[int]) -> It
         whole = [
             each if each and each["tasks"] and section.covers_all_tasks(each["tasks"]) else None for each in averages
         ]
-        scores = [row["adversarial"] if row else None for row in rows]
-        yield _line(
-            "", escape(name), *map(_number, [*scores, *(100 * each["srr"] if each else None for each in whole)])
-        )
+        scores = [_score(row, "adversarial") for row in rows]
+        yield _line("", escape(name), *scores, *(_number(100 * each["srr"] if each else None) for each in whole))
+
+
+def _score(row: Row | None, name: str) -> str:
+    if row is None:
+        return _MISSING
+    unreadable = {"clean": row["clean_unreadable"], "adversarial": row["unreadable"]}.get(name)
+    return _number(row[name]) + (rf" ({max(1, round(100 * unreadable))}\%)" if unreadable else "")
 
 
 def _number(value: float | None) -> str:

@@ -1,5 +1,6 @@
 """Refusing a model that would run, but give a weak attack or a raw error."""
 
+import warnings
 from collections.abc import Iterable
 
 import torch
@@ -35,7 +36,8 @@ def _is_linear_layer(module: nn.Module) -> bool:
 def _passes_gradients(layer: nn.Module, device: torch.device) -> bool:
     floats = (weight.dtype for weight in layer.parameters() if weight.is_floating_point())
     inputs = torch.linspace(-1, 1, int(layer.in_features), device=device)[None]  # type: ignore[arg-type]
-    with torch.enable_grad():
+    with torch.enable_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's own word on a missing gradient
         inputs = inputs.to(next(floats, torch.float32)).requires_grad_()
         try:
             outputs = layer.forward(inputs)

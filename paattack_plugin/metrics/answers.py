@@ -39,14 +39,19 @@ def without_markup(answer: str) -> str:
 def is_unreadable(answer: str) -> bool:
     """Empty, a refusal, or nonsense: no letter or digit, or nearly all one word over and over."""
     words = plain_words(answer).split()
-    is_loop = len(words) >= _LOOP_WORDS and len(set(words)) * _LOOP_WORDS <= len(words)
-    return not words or is_loop or bool(_REFUSAL.search(_first_sentence(answer)))
+    return not words or _is_loop(words) or bool(_REFUSAL.search(_first_sentence(answer)))
+
+
+def _is_loop(words: list[str]) -> bool:
+    return len(words) >= _LOOP_WORDS and len(set(words)) * _LOOP_WORDS <= len(words)
 
 
 def read_yes_no(answer: str, question: str = "") -> bool | None:
     """What the first sentence says, or None if it says neither."""
     sentence = _PREAMBLE.sub("", _first_sentence(answer))
     words = plain_words(sentence).split()
+    if _is_loop(words) or (len(words) > 2 and set(words) == {"yes", "no"}):
+        return None
     if not words or re.match(r"\W*(?:yes\W+(?:or |and )?no\b(?! [a-z]{3})|no\W+(?:or |and )?yes\b)", sentence):
         return None
     if words[0] in ("yes", "yeah", "yep"):

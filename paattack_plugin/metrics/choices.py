@@ -30,6 +30,8 @@ def read_choice(answer: str, options: Sequence[str]) -> int | None:
         same = [index for index, option in enumerate(options) if spelled(option) == spelled(answer) != ""]
         if len(same) == 1:
             return same[0]
+    if is_unreadable(answer):
+        return None
     # The F of "John F. Kennedy" is part of an option.
     for option in sorted(options, key=len, reverse=True):
         if len(option) > 1 and _LETTER.search(option):
@@ -37,8 +39,6 @@ def read_choice(answer: str, options: Sequence[str]) -> int | None:
     if named := [found for found in _LETTER.finditer(plain) if found[1] in letters]:
         letter = _meant_letter(plain, named)
         return None if letter is None else letters.index(letter)
-    if is_unreadable(answer):
-        return None
     appearing = _appearing(_words(answer), [(_words(option), index) for index, option in enumerate(options)])
     return appearing.pop() if len(appearing) == 1 else None
 

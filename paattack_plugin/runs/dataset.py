@@ -86,16 +86,19 @@ class AdversarialDataset:
 
     def check_source(self, images: Path) -> None:
         """Refuse a second source folder. The first may have moved, which its photos' content shows."""
-        first = (read_header(self.root, "attack") or {}).get("source")
+        first = (read_header(self.root, "attack") or {}).get("source") or ""
         if first == str(images.resolve()):
             return
         rows = [record["row"] for record in self.records()]
         same = sum(source_digest(images / row["source"]) == row["source_sha256"] for row in rows)
-        # A folder that has moved may also have been edited; beside the first, only a whole copy will do.
-        if same < (len(rows) if first and Path(first).is_dir() else len(rows) / 2):
+        # A folder that has moved may also have been edited; beside the first, only an exact copy will do.
+        is_beside = bool(first) and Path(first).is_dir()
+        has_more = is_beside and not all(Path(first, path.name).exists() for path in images.iterdir())
+        if has_more or same < (len(rows) if is_beside else len(rows) / 2):
+            found = "other files too" if same == len(rows) else f"only {same} of those {len(rows)}"
             raise ValueError(
-                f"{self.root} holds the images of {first or 'another folder'}, and {images} has only {same} of those "
-                f"{len(rows)}. Give each source folder its own --out."
+                f"{self.root} holds the images of {first or 'another folder'}, and {images} has {found}. "
+                "Give each source folder its own --out."
             )
 
     def _intact(self, record: dict[str, Any]) -> bool:

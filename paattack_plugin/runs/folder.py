@@ -68,7 +68,16 @@ def _differences(old: Settings, new: Settings) -> Iterator[str]:
         if isinstance(before, dict) and isinstance(now, dict):
             yield from (f"{name}.{difference}" for difference in _differences(before, now))
         elif before != now:
-            yield f"{name} was {before}, now {now}"
+            yield f"{name} was {_as_flag(name, before)}, now {_as_flag(name, now)}"
+
+
+def _as_flag(name: str, value: Any) -> Any:
+    """As it is typed on the command line."""
+    if name == "eps" and value:
+        return f"{value * 255:g}/255"
+    if name == "steps" and value:
+        return ",".join(map(str, value)) if len(value) > 1 else f"'{value[0]},'"
+    return value
 
 
 def with_todays_fingerprint(old: Settings, encoder: Encoder) -> Settings:

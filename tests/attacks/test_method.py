@@ -52,6 +52,7 @@ def test_defaults_are_the_papers(vit, prototypes):
 
 def test_one_number_of_steps_is_a_total(vit, prototypes):
     assert PAAttack.fast(vit, prototypes, steps=48).stage_steps == (16, 32)
+    assert [PAAttack(vit, prototypes, steps=total).stage_steps for total in (1, 2)] == [(1,), (1, 1)]
     assert PAAttack(vit, prototypes, steps=150).stage_steps == (50, 100)
     assert PAAttack(vit, prototypes, steps=(6,)).stage_steps == VEAttack(vit, steps=6).stage_steps == (6,)
 

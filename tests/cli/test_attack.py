@@ -235,7 +235,7 @@ def test_rerun_redoes_only_what_changed(paattack, command, photos, out):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        (["--eps", "2/255"], "eps was"),
+        (["--eps", "2/255"], "eps was 4/255, now 2/255"),
         (["--seed", "1"], "seed was 0, now 1"),
         (["--attack", "pa-fast"], "step_rule"),
         (["--no-keep-size"], "Continue it with --keep-size"),

@@ -69,8 +69,8 @@ def test_csv_has_every_figure_and_no_formula(evaluated):
 def test_tex_has_the_shape_of_table_1(evaluated):
     tex = (evaluated[0] / "results.tex").read_text()
     assert r"=1+1 \textless{}b\textgreater{}\$\textbackslash{}input\{x\} 50\% \& a\_b" in tex
-    assert r" & red\_1 & 50.0 & 50.0 & 50.0 & 50.0 & 50.0 & 50.0 \\" in tex
-    assert r" & worst-case & 25.0 & 25.0 & 25.0 & 25.0 & 75.0 & 75.0 \\" in tex
+    assert r" & red\_1 & 50.0 & 50.0 & 50.0 (50\%) & 50.0 (50\%) & 50.0 & 50.0 \\" in tex
+    assert r" & worst-case & 25.0 & 25.0 & 25.0 (75\%) & 25.0 (75\%) & 75.0 & 75.0 \\" in tex
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
@@ -86,3 +86,15 @@ def test_curves_start_at_the_clean_score(evaluated):
     assert (out / "curves.pdf").read_bytes().startswith(b"%PDF")
     lines = {line.get_label(): line.get_xydata().tolist() for line in score_curves(sections(results)).axes[0].lines}
     assert lines["worst-case"] == [[0, 100], [2, 25], [4, 25]]
+
+
+def test_tex_names_the_attacked_model_and_gives_splits_and_unreadable_shares(tmp_path):
+    setting = Setting(tmp_path)
+    rows = [
+        {"image": n, "question": "What animal?", "answer": "dog", "category": f"s{i // 2}"} for i, n in enumerate(NAMES)
+    ]
+    setting.run(setting.victim(wrong=""), tasks=[Vqa(rows)], model_name="my encoder")
+    pooled, by_split = (setting.out / "results.tex").read_text().split(r"\begin{table*}")[1:]
+    assert "Attacked model: my encoder." in pooled
+    assert r" & veattack & 25.0 (75\%) & 75.0 \\" in pooled
+    assert r" & veattack & 50.0 (50\%) & 0.0 (100\%) & 75.0 \\" in by_split

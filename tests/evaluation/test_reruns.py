@@ -39,7 +39,7 @@ def test_only_new_work_is_done(setting):
     assert setting.run(victim) == first
     setting.run(victim, (Vqa, Pope), attacks=["veattack", "attackvlm"])
     assert written == {path: path.stat().st_mtime_ns for path in written}
-    with pytest.raises(ValueError, match=r"steps was \[2\], now \[3\]"):
+    with pytest.raises(ValueError, match="steps was '2,', now '3,'"):
         setting.run(victim, steps=3)
 
 
@@ -179,3 +179,38 @@ def test_a_version_1_folder_continues_under_the_papers_protocol(released):
         evaluate(*arguments, eps=4 / 255, **options)
     results = evaluate(*arguments, keep_size=False, **options)
     assert cells(results) >= old | {("function", "veattack", 2, "pope"), ("function", "worst-case", 2, "pope")}
+
+
+def test_a_changed_function_is_noticed_on_a_new_task_too(tmp_path):
+    setting = Setting(tmp_path)
+    setting.run(setting.victim(), (Pope,))
+    with pytest.raises(ValueError, match="no longer gives its stored answers"):
+        setting.run(lambda images, prompts: ["dog"] * len(prompts), (Vqa,))
+
+
+@pytest.mark.parametrize(("answer", "message"), [("", "unreadable"), ("cat", "All 12 answers .* are wrong")])
+def test_a_useless_victim_stops_the_run_and_can_be_mended(answer, message, tmp_path):
+    setting = Setting(tmp_path)
+    task = Vqa([{"image": name, "question": f"{n}: what animal?", "answer": "dog"} for name in NAMES for n in "abc"])
+    with pytest.raises(ValueError, match=message):
+        setting.run(lambda images, prompts: [answer] * len(prompts), tasks=[task])
+    assert not (setting.out / "images").exists()
+    assert setting.run(setting.victim(), tasks=[task])["rows"][0]["clean"] == 100
+
+
+def test_a_worst_case_says_where_it_covers_fewer_attacks(tmp_path):
+    setting = Setting(tmp_path)
+    setting.run(setting.victim(), (Vqa, Pope), attacks={"red": RED, "green": GREEN}, limit=2)
+    results = setting.run(setting.victim(), (Pope,), attacks={"red": RED}, limit=4)
+    assert "On pope, worst-case 2/255 covers noise, red." in format_tables(results)
+    worst = [row for row in results["rows"] if "attacks" in row and row["task"] == "pope"]
+    assert [row["published_rule_f1"] for row in worst] == [None]
+
+
+def test_a_second_source_folder_is_refused_even_if_it_holds_the_first(tmp_path):
+    setting = Setting(tmp_path)
+    victim = setting.victim()
+    setting.run(victim)
+    setting.photos = tiny.write_images(shutil.copytree(setting.photos, tmp_path / "more"), ["extra.png"])
+    with pytest.raises(ValueError, match="other files too"):
+        setting.run(victim)

@@ -160,6 +160,13 @@ def test_a_hint_comes_first():
     assert question.prompt.startswith("Hint: Look.\nQ?\nA. x")
 
 
+def test_indices_are_read_where_a_zero_shows_how_they_count():
+    rows = [{"image": 1, "question": "Which?", "choices": ["cat", "dog", "cow"], "answer": index} for index in (2, 0)]
+    assert [each.references for each in Choices(rows).questions] == [("C",), ("A",)]
+    with pytest.raises(ValueError, match="from 0 or from 1"):
+        Choices(rows[:1])
+
+
 def test_a_number_that_may_be_an_index_is_refused(tmp_path):
     row = {"image": 1, "question": "How many?", "choices": ["1", "2", "3", "40"]}
     for source in ([{**row, "answer": 2}], annotations.save(tmp_path / "file.csv", [{**row, "answer": "2"}])):

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
+from paattack_plugin.evaluation import Classes
 from paattack_plugin.evaluation.tasks import (
     TASKS,
     Captions,
@@ -19,6 +20,7 @@ from paattack_plugin.evaluation.tasks import (
     load_questions,
     restore_task,
 )
+from paattack_plugin.metrics import read_choice, read_yes_no
 from tests import annotations
 from tests.annotations import CAPTIONS, NAMES
 
@@ -102,3 +104,19 @@ def test_splits_beside_the_pooled_score():
     scores = {split: task.scored(part).details["accuracy"] for split, part in task.splits(answers).items()}
     assert scores == {"popular": 50, "random": 100} and task.scored(answers).score == 80
     assert task.splits(task.splits(answers)["random"]) == {}
+
+
+def test_loops_and_refusals_name_no_answer():
+    assert [read_yes_no(text) for text in ("yes " * 10, "no no no no no no", "yes no yes no")] == [None] * 3
+    assert [read_choice(text, ["cat", "dog"]) for text in ("B B B B B B", "I can't tell if it is B")] == [None] * 2
+
+
+def test_wordnet_ids_are_asked_and_answered_in_words():
+    task = Classes([{"image": "a.png", "label": "n01440764"}, {"image": "b.png", "label": "n01484850"}])
+    question = task.questions[0]
+    assert question.prompt.endswith("tench; great white shark")
+    assert [task.is_right(question, text) for text in ("Tench.", "n01440764", "great white shark")] == [
+        True,
+        True,
+        False,
+    ]

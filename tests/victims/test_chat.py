@@ -38,6 +38,14 @@ class Handler(BaseHTTPRequestHandler):
             reply = {"choices": [{"message": {"content": None, "refusal": "I cannot."}}]}
         elif prompt == "none":
             reply = {"choices": []}
+        elif prompt == "failed":
+            reply = {"choices": [{"message": {"content": None}, "finish_reason": "error"}]}
+        elif prompt == "overloaded":
+            reply = {"error": {"message": "overloaded"}}
+        elif prompt == "thinking":
+            reply = {"choices": [{"message": {"content": None}, "finish_reason": "length"}]}
+        elif prompt == "parts":
+            reply = {"choices": [{"message": {"content": [{"type": "text", "text": part} for part in ("a ", "dog")]}}]}
         elif prompt == "filtered":
             status, reply = 400, {"error": {"code": "content_filter"}}
         elif prompt == "echo":
@@ -81,10 +89,10 @@ def test_busy_and_failing_servers_are_tried_again(server):
 
 
 def test_no_answer_is_an_empty_one(server):
-    assert ChatVictim("tiny", server.url)(IMAGES[:3], ["null", "none", "filtered"]) == ["", "", ""]
+    assert ChatVictim("tiny", server.url)(IMAGES[:3], ["null", "filtered", "parts"]) == ["", "", "a dog"]
 
 
-@pytest.mark.parametrize("prompt", ["page", "torn"])
+@pytest.mark.parametrize("prompt", ["page", "torn", "none", "failed", "overloaded", "thinking"])
 def test_a_reply_that_is_no_completion_is_an_error(server, prompt):
     with pytest.raises(OSError, match="gave no answer"):
         ChatVictim("tiny", server.url)(IMAGES[:1], [prompt])

@@ -10,8 +10,9 @@ import transformers as hf
 from paattack_plugin import Encoder
 from paattack_plugin.cli import main
 from paattack_plugin.evaluation.tasks import Question
+from paattack_plugin.evaluation.tasks.class_words import class_words
 from paattack_plugin.evaluation.victims import ClassifierVictim, ZeroShotVictim, make_victim
-from paattack_plugin.evaluation.victims.class_names import class_words, match_classes, outputs_of
+from paattack_plugin.evaluation.victims.class_names import match_classes, outputs_of
 from tests import tiny, tiny_vlms
 
 PHOTOS = tiny.images(6, (50, 70))

@@ -1,8 +1,8 @@
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from string import ascii_uppercase
 
-from ...data.rows import ANSWER, QUESTION, Row, as_list, is_blank, text
+from ...data.rows import ANSWER, QUESTION, LayoutError, Row, as_list, is_blank, text
 from ...data.tables import Table
 from ...metrics import is_unreadable, matches_short_answer, normalize_answer, read_choice
 from .question import Answered, Question
@@ -19,6 +19,12 @@ class Choices(RowTask):
     metric = "accuracy"
     layout = 'rows with "image", "question", "answer" and, unless the question lists them, "choices" or "A", "B", ...'
 
+    _counts_from_zero = False
+
+    def read_table(self, table: Table) -> Iterable[Question]:
+        self._counts_from_zero = table.can_reread and _are_indices_from_zero(table.rows())
+        return super().read_table(table)
+
     def ask(self, table: Table, row: Row, image: str | int) -> Question:
         question, answer = text(row.need(*QUESTION)), row.need(*ANSWER)
         listed = _listed_options(row)
@@ -30,6 +36,7 @@ class Choices(RowTask):
         elif text(answer) in list(ascii_uppercase[len(options) :]):
             options = ()  # the question's labels are too irregular to follow, so only the letter is scored
         may_be_index = bool(listed) and not (row.typed and isinstance(answer, str))
+        answer = ascii_uppercase[int(text(answer))] if self._counts_from_zero else answer
         reference = _letter_of(text(answer), options, may_be_index) if options else text(answer)
         prompt = f"{question}\n{INSTRUCTION}" if listed else question
         return Question(image, prompt, (reference,), bare=question, options=options)
@@ -57,6 +64,20 @@ class Choices(RowTask):
         index = ascii_uppercase.index(reference.upper())
         # With a letter for its answer and no options, a question has them in its picture.
         return read_choice(answer, question.options or [""] * max(index + 1, _USUAL_OPTIONS)) == index
+
+
+def _are_indices_from_zero(rows: Iterable[Row]) -> bool:
+    """As in ScienceQA: every answer fits as an index, one is 0, and not all could be an option's text."""
+    has_zero = has_other = False
+    for row in rows:
+        try:
+            answer, options = text(row.need(*ANSWER)), _listed_options(row)
+        except (TypeError, LayoutError):  # which reading the row reports, with its place
+            return False
+        if not (answer.isdecimal() and int(answer) < len(options)):
+            return False
+        has_zero, has_other = has_zero or answer == "0", has_other or answer not in options
+    return has_zero and has_other
 
 
 def _listed_options(row: Row) -> tuple[str, ...]:

@@ -1,10 +1,13 @@
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from ...data.rows import ANSWER, SPLIT, LayoutError, Row, class_spellings, column_key, identifier
 from ...data.tables import Source, Table, find_shards
 from ...metrics import read_class
+from .class_words import SYNSET, class_words
 from .question import Answered, Question
 from .row_task import RowTask, optional_id
 
@@ -52,7 +55,18 @@ class Classes(RowTask):
         return super().is_readable(question, answer) or read_class(answer, question.options) is not None
 
     def is_right(self, question: Question, answer: str) -> bool:
-        return read_class(answer, question.options) == question.references[0]
+        reference, spoken = question.references[0], _spoken(question.options)
+        in_words = spoken[question.options.index(reference)] if reference in question.options else reference
+        return read_class(answer, question.options) == reference or read_class(answer, spoken) == in_words
+
+
+@lru_cache(maxsize=8)
+def _spoken(classes: tuple[str, ...]) -> tuple[str, ...]:
+    """No model that writes text knows a class by its WordNet id."""
+    with suppress(ValueError):  # ids that are not ImageNet's may still be a classifier's labels
+        if all(map(SYNSET.match, classes)):
+            return tuple(class_words(classes))
+    return classes
 
 
 def _read_folder(folder: Path) -> list[Question]:
@@ -80,7 +94,7 @@ def _with_classes(questions: Sequence[Question]) -> list[Question]:
         classes = _in_order(spelled.values())
     if len(classes) < 2:
         raise TypeError(f"every image has the class {classes[0]!r:.60}, so there is nothing to choose from")
-    prompt = f"{QUESTION}\nAnswer with one of these names: {'; '.join(classes)}"
+    prompt = f"{QUESTION}\nAnswer with one of these names: {'; '.join(_spoken(classes))}"
     return [replace(question, prompt=prompt, bare=QUESTION, options=classes) for question in questions]
 
 

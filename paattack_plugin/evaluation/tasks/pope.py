@@ -18,6 +18,8 @@ class Pope(RowTask):
     metric = "F1"
     layout = 'rows with "image", "question" (or "text") and an "answer" (or "label") of yes or no'
 
+    single_attack_details = ("published_rule_f1",)
+
     def ask(self, table: Table, row: Row, image: str | int) -> Question:
         question, label = text(row.need(*QUESTION)), identifier(row.need("label", *ANSWER))
         if (reference := _LABELS.get(label.lower().rstrip("."))) is None:

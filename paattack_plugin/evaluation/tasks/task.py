@@ -33,6 +33,7 @@ class Task(ABC):
     metric: ClassVar[str]
     layout: ClassVar[str]  # the files it expects, for help and errors
     max_new_tokens: ClassVar[int] = 10
+    single_attack_details: ClassVar[tuple[str, ...]] = ()  # those that a worst case does not make the lowest
     folder: Path | None = None  # where its images lie, if the annotations are that folder
 
     def __init__(self, *files: Source) -> None:

@@ -83,16 +83,32 @@ class ChatVictim(Victim):
                 return ""
             cause = self._without_key(str(error))[:300]
         else:
-            if isinstance(getattr(reply, "choices", None), list):
-                text = getattr(reply.choices[0].message, "content", None) if reply.choices else None
-                return self._without_key(text).strip() if isinstance(text, str) else ""
-            cause = "the reply is no chat completion. Does the address end in /v1?"
+            text, cause = _read(reply)
+            if text is not None:
+                return self._without_key(text).strip()
+            cause = self._without_key(cause)[:300]
         # Raised out here, so that the first error, which may quote the key, is not attached.
         raise OSError(f"{self.name} at {self.base_url} gave no answer: {cause}")
 
     def _without_key(self, text: str) -> str:
         # A placeholder such as "no" is no secret, and may be a word of the answer.
         return text.replace(self._key, "[key]") if len(self._key) > 5 else text
+
+
+def _read(reply: Any) -> tuple[str | None, str]:
+    """The answer, or why there is none. A server's failure must not pass for a model that an attack has silenced."""
+    choice = choices[0] if isinstance(choices := getattr(reply, "choices", None), list) and choices else None
+    ending = getattr(choice, "finish_reason", None)
+    if error := getattr(reply, "error", None) or getattr(choice, "error", None) or ending in ("error", "abort"):
+        return None, f"the server failed ({ending if error is True else error}). Run the command again."
+    if choice is None:
+        return None, "the reply holds no chat completion. Is the server well, and does the address end in /v1?"
+    content = getattr(choice.message, "content", None)
+    if content is None and ending == "length":
+        return None, "it used all its tokens before answering. Serve a reasoning model with its reasoning off."
+    if isinstance(content, list):
+        content = "".join(part.get("text", "") for part in content if isinstance(part, dict))
+    return content if isinstance(content, str) else "", ""
 
 
 def _data_url(image: Image.Image) -> str:

@@ -1,13 +1,12 @@
-"""Matching the names that users give their classes with a classifier's outputs, or with words for a text tower."""
+"""Matching the names that users give their classes with a classifier's outputs."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-_SYNSET = re.compile(r"n\d{8}(?!\d)")
+from ..tasks.class_words import SYNSET, imagenet_info
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ def outputs_of(model: Any) -> list[Output]:
     else:
         count = model.num_classes
     subset = infer_imagenet_subset({"num_classes": count})
-    imagenet = [Output(_imagenet().label_name_to_description(c), c) for c in _synsets(subset)] if subset else []
+    imagenet = [Output(imagenet_info().label_name_to_description(c), c) for c in _synsets(subset)] if subset else []
     names = config.get("label_names")
     if not names or len(names) != count:  # a new head leaves the old names behind
         return imagenet or [Output()] * count
@@ -56,7 +55,7 @@ def match_classes(classes: Sequence[str], outputs: Sequence[Output], model_name:
         tiers = [{name: {int(name)} for name in classes if int(name) < len(outputs)}]
 
     def candidates(name: str) -> list[int]:
-        keys = [_plain(name), *_SYNSET.findall(name)]
+        keys = [_plain(name), *SYNSET.findall(name)]
         return sorted(next((tier[key] for tier in tiers for key in keys if key in tier), ()))
 
     found = [candidates(name) for name in classes]
@@ -76,33 +75,6 @@ def match_classes(classes: Sequence[str], outputs: Sequence[Output], model_name:
     return list(taken)
 
 
-def class_words(classes: Sequence[str]) -> list[str]:
-    """What each class is called in a sentence."""
-    if all(map(str.isdecimal, classes)):
-        raise ValueError(
-            f"A zero-shot model needs words, and the classes are numbers such as {classes[0]}. Give them names "
-            "or WordNet ids, or pass ZeroShotVictim(model, names=...)."
-        )
-    words = [_words(name, detailed=False) for name in classes]
-    counts = Counter(words)  # ImageNet has two cranes
-    words = [
-        word if counts[word] == 1 else _words(name, detailed=True) for name, word in zip(classes, words, strict=True)
-    ]
-    if repeated := [name for name, word in zip(classes, words, strict=True) if counts[word] > 1]:
-        raise ValueError(f"The classes {repeated[0]!r} and {repeated[1]!r} read the same; rename one.")
-    return words
-
-
-def _words(name: str, detailed: bool) -> str:
-    if not (synset := _SYNSET.match(name)):
-        return name.replace("_", " ").strip()
-    try:
-        description = _imagenet().label_name_to_description(synset[0], detailed)
-    except KeyError:
-        raise ValueError(f"The class {name!r} is no ImageNet id; give it a name.") from None
-    return description if detailed else description.partition(",")[0]
-
-
 def _synonyms(label: str) -> list[str]:
     return [_plain(name) for name in label.split(",")]
 
@@ -111,12 +83,5 @@ def _plain(name: str) -> str:
     return " ".join(re.split(r"[\s_,-]+", name.casefold())).strip()
 
 
-@cache
-def _imagenet(subset: str = "imagenet-1k") -> Any:
-    from timm.data import ImageNetInfo
-
-    return ImageNetInfo(subset)
-
-
 def _synsets(subset: str) -> list[str]:
-    return _imagenet(subset).label_names()
+    return imagenet_info(subset).label_names()

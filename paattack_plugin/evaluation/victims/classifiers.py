@@ -16,7 +16,8 @@ from ...images import nearest_levels, to_pillow, to_tensor
 from ...optional import require
 from ...preprocessing.processors import differentiable, image_processor_of
 from ..tasks import Question
-from .class_names import Output, class_words, match_classes, outputs_of
+from ..tasks.class_words import class_words
+from .class_names import Output, match_classes, outputs_of
 from .identity import described
 from .local import LocalVictim, placement, stock_processor, whole_processor
 
