@@ -11,6 +11,8 @@ from ..prototypes import Prototypes
 from .cosine import ViewObjective, mean_along, unit
 from .guided import GuidedAttack
 
+CENTROID_WEIGHT = 2.5  # against 1 for a token's own value
+
 
 def mean_token(prototypes: Prototypes) -> Tensor:
     """mu: the mean unit token of the guidance images, which is that of the prototypes, weighted by cluster size."""
@@ -33,11 +35,14 @@ class CentroidAttack(GuidedAttack):
         super().__init__(model, prototypes, *args, **options)
         self.check_encoder(self.encoder, normalization=False)
 
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "centroid_weight": CENTROID_WEIGHT}
+
     def objective(self, encoder: Encoder, clean: Tensor) -> ViewObjective:
         layers = encoder.view_layers(clean)
         self.check_width(layers)
         centre = torch.zeros_like(layers[0, :, :1], dtype=torch.float32)  # inner layers have no prototypes
         centre[0] = mean_token(self.prototypes)
         own = unit(unit(layers) - centre)
-        away = -own - unit(own.mean(2, keepdim=True))
+        away = -own - CENTROID_WEIGHT * unit(own.mean(2, keepdim=True))
         return ViewObjective(encoder.view_layers, lambda tokens, away: mean_along(unit(tokens) - centre, away), away)

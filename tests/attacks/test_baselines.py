@@ -1,12 +1,14 @@
 """Each of these fails if the attack's particular idea is taken out."""
 
+from pathlib import Path
+
 import open_clip
 import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.cluster import KMeans
 
-from paattack_plugin import Encoder, MAttack, VTAttack
+from paattack_plugin import CentroidAttack, Encoder, MAttack, VTAttack
 from paattack_plugin.attacks.vt import cluster_centres
 from tests import tiny
 
@@ -60,3 +62,22 @@ def test_m_attack_steps_on_a_new_crop_of_half_to_nine_tenths_of_the_image(vit):
     assert (MAttack(encoder, steps=9, **options)(x) != x).float().mean() > areas[0]
     with pytest.raises(ValueError, match="targeted"):
         MAttack(vit)
+
+
+def test_centroid_attack_leaves_each_token_and_the_centroid_as_seen_from_the_mean_token(vit, x):
+    encoder, guidance = Encoder(vit), tiny.images(8, seed=99)
+    prototypes = tiny.prototypes(vit)
+    assert len(set(torch.tensor([image.cluster for image in prototypes.guidance]).bincount().tolist())) > 1
+    mu = F.normalize(encoder.tokens(guidance), dim=-1).mean((0, 1))
+    moved = CentroidAttack(vit, prototypes, steps=1, **EXACT)(x)
+    clean, now = (F.normalize(F.normalize(encoder.tokens(each), dim=-1) - mu, dim=-1) for each in (x, moved))
+    terms = F.cosine_similarity(now, clean, dim=-1) + 2.5 * F.cosine_similarity(now, clean.mean(1, True), dim=-1)
+    objective = CentroidAttack(vit, prototypes, steps=3, **EXACT).run(x).objective
+    torch.testing.assert_close(objective[:, 1], -terms.mean(1))
+    assert (objective.diff() > 0).all()
+
+
+def test_centroid_attack_takes_a_version_1_file(vit, x):
+    attack = CentroidAttack.fast(vit, Path(__file__).parents[1] / "prototypes/version_1.safetensors", seed=0)
+    objective = attack.run(x).objective
+    assert (objective[:, -1] > objective[:, 0] + 0.1).all()
