@@ -8,6 +8,8 @@ import torch.nn.functional as F
 
 from examples.benchmarks.plain_loop import class_attention, mean_objective, plain_pa_attack
 from paattack_plugin import AttackVLM, Encoder, MixAttack, PAAttack, SignNoise, VEAttack
+from paattack_plugin.attacks import EncoderAttack
+from paattack_plugin.attacks.cosine import CosineToTarget, ViewObjective, mean_along, unit
 from tests import tiny
 
 EPS = 4 / 255
@@ -160,3 +162,15 @@ def test_fast_beats_the_papers_rule_in_the_same_steps():
     attacks = (fast, PAAttack(vit, prototypes, steps=fast.steps, seed=0))
     ours, papers = (mean_objective(vit, x, attack(x), prototypes.tokens) for attack in attacks)
     assert ours > papers + 0.1
+
+
+@pytest.mark.parametrize("by_view", [True, False])
+def test_an_attack_of_your_own_needs_only_its_objective(by_view, vit, x):
+    class GreyAttack(EncoderAttack):
+        def objective(self, encoder, clean):
+            if by_view:
+                return ViewObjective(encoder.view_layers, mean_along, unit(encoder.view_layers(clean * 0 + 0.5)))
+            return CosineToTarget(encoder.tokens, unit(encoder.tokens(clean * 0 + 0.5)))
+
+    grey, before, after = map(Encoder(vit).tokens, (x * 0 + 0.5, x, GreyAttack.fast(vit)(x)))
+    assert (F.cosine_similarity(after, grey, dim=-1).mean(1) > F.cosine_similarity(before, grey, dim=-1).mean(1)).all()
