@@ -1,11 +1,11 @@
-"""Equivalents of the operations whose stock backward pass is slow on a CPU."""
+"""Equivalents of the operations that are slow on a CPU."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 # Attention maps are formed this many values at a time, so that they stay in the cache.
@@ -14,6 +14,8 @@ _SCORES_PER_CHUNK = 2**21
 _LONG_SEQUENCE = 512
 # Past this the maps would fill the memory.
 _LONGEST_SEQUENCE = 2048
+# Under this many weights, oneDNN's set-up costs more than it saves.
+_LARGE_LAYER = 2**17
 
 
 class CpuKernels(TorchFunctionMode):
@@ -74,9 +76,21 @@ def _patch_embedding(
     return F.linear(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
 
 
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """oneDNN's fp32 product is twice as quick as MKL's on AMD's CPUs with AVX-512."""
+    tensors = [input, weight] if bias is None else [input, weight, bias]
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.is_available():
+        return None
+    plain = all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in tensors)
+    if not plain or weight.numel() < _LARGE_LAYER or input.ndim < 2 or input.numel() == 0:
+        return None
+    return F.linear(input.to_mkldnn(), weight, bias).to_dense()
+
+
 # A kernel returns None for a call that it does not cover.
 _KERNELS: dict[Callable, Callable] = {
     F.scaled_dot_product_attention: _attention,
     F.multi_head_attention_forward: _multi_head_attention,
     F.conv2d: _patch_embedding,
+    F.linear: _linear,
 }

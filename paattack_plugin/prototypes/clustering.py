@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..checks import check_count
+from ..execution.cpu_kernels import CpuKernels
 
 MAX_IMAGES = 10_000  # the PCA takes time cubic, and memory quadratic, in this
 _VALUES_PER_CHUNK = 2**24
@@ -114,10 +115,11 @@ def _lower_gram(features: Any) -> Tensor:
     count = len(features)
     gram = torch.zeros(count, count, dtype=torch.float64)
     height = -(-count // _GRAM_BANDS)
-    for columns in _centred_columns(features):
-        for top in range(0, count, height):
-            end = top + height
-            gram[top:end, :end] += columns[top:end] @ columns[:end].T
+    with CpuKernels():
+        for columns in _centred_columns(features):
+            for top in range(0, count, height):
+                end = top + height
+                gram[top:end, :end] += F.linear(columns[top:end], columns[:end])
     return gram
 
 

@@ -32,3 +32,14 @@ def test_convolution_equals_torchs(stride, padding, size):
     with CpuKernels():
         ours = convolution(x)
     torch.testing.assert_close(ours, convolution(x))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("shape", [(512,), (0, 512), (5, 512), (2, 3, 512)])
+def test_a_large_linear_layer_equals_torchs(shape, bias):
+    layer, x = torch.nn.Linear(512, 256, bias), torch.rand(*shape, 2)[..., 0]
+    with torch.no_grad(), CpuKernels():
+        ours = layer(x)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert layer(x).dtype == torch.bfloat16
+    torch.testing.assert_close(ours, layer(x))

@@ -92,6 +92,14 @@ def test_batched_answers_are_the_models_own_from_one_pass_an_image(family, monke
     assert (sum(preprocessed), sum(encoded)) == (2, rows_of_both)
 
 
+def test_blip_projects_an_image_once_for_all_its_questions():
+    model, processor = VLMS["blip_vqa"]()
+    key, rows = model.text_encoder.encoder.layer[0].crossattention.self.key, []
+    key.forward = lambda image: rows.append(len(image)) or torch.nn.Linear.forward(key, image)
+    make_victim(model, processor)([WIDE] * 3 + [TALL] * 3, ASKED * 2, 2)
+    assert sum(rows) == 2
+
+
 @pytest.mark.parametrize("family", VLMS)
 def test_the_loss_is_what_generation_gives_the_reference(family, monkeypatch):
     model, processor = shared(family)

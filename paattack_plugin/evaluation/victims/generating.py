@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from ...execution.borrowing import borrowed
+from ...execution.cpu_kernels import CpuKernels
 from ...images import content_hash, nearest_levels, to_pillow
 from ...optional import require
 from ...preprocessing.processors import differentiable
@@ -66,7 +67,8 @@ class TransformersVictim(LocalVictim):
         with torch.no_grad(), self.remembering(), borrowed(self.model):
             for batch in batches.values():
                 inputs = self._on_device(self.inputs([images[i] for i in batch], [prompts[i] for i in batch]))
-                tokens = self.model.generate(**inputs, **_GREEDY, **_NO_PENALTIES, max_new_tokens=max_new_tokens)
+                with CpuKernels() if inputs["input_ids"].is_cpu else nullcontext():
+                    tokens = self.model.generate(**inputs, **_GREEDY, **_NO_PENALTIES, max_new_tokens=max_new_tokens)
                 tokens = tokens[:, answer_start(self.model, inputs["input_ids"].shape[1]) :]
                 answers.update(zip(batch, self.processor.batch_decode(tokens, skip_special_tokens=True), strict=True))
         return [answers[index].strip() for index in range(len(prompts))]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ...execution.borrowing import replaced_forward
+from .dialects import BLIP_VQA, dialect_of
 
 Call = tuple[tuple, dict[str, Any]]  # a forward pass's arguments
 
@@ -24,25 +25,37 @@ class _Seen:
 @contextmanager
 def each_image_encoded_once(model: Any) -> Iterator[None]:
     """Keeps the tower's output for every image or tile until the block ends, so use it for a few at a time."""
-    vision = model.get_encoder("image")
-    forward = vision.forward
+    with ExitStack() as stack:
+        vision = model.get_encoder("image")
+        stack.enter_context(replaced_forward(vision, _once_an_image(vision.forward, Tensor.clone)))
+        for projection in _image_projections(model):
+            stack.enter_context(replaced_forward(projection, _once_an_image(projection.forward, Tensor.detach)))
+        yield
+
+
+def _image_projections(model: Any) -> list[nn.Module]:
+    """The keys and values through which BLIP-VQA reads an image, which cost more than its tower over ten questions."""
+    layers = model.text_encoder.encoder.layer if dialect_of(model) is BLIP_VQA else []
+    return [part for layer in layers for part in (layer.crossattention.self.key, layer.crossattention.self.value)]
+
+
+def _once_an_image(forward: Callable[..., Any], keep: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
     seen: dict[str, list[_Seen]] = defaultdict(list)
 
-    def encode_one(call: Call) -> Any:
+    def run_one(call: Call) -> Any:
         inputs = _tensors(call)
         alike = seen[repr(tree_map_only(Tensor, lambda tensor: (tensor.shape, tensor.sum().item()), call))]
         for each in alike:
-            if all(map(torch.equal, inputs, each.inputs)):
+            if _all_equal(inputs, each.inputs):
                 return each.output
-        alike.append(_Seen([tensor.clone() for tensor in inputs], forward(*call[0], **call[1])))
+        alike.append(_Seen(list(map(keep, inputs)), forward(*call[0], **call[1])))
         return alike[-1].output
 
-    def encode(*args: Any, **kwargs: Any) -> Any:
-        outputs = [encode_one(call) for call in _single_images((args, kwargs))]
+    def run(*args: Any, **kwargs: Any) -> Any:
+        outputs = [run_one(call) for call in _single_images((args, kwargs))]
         return tree_map(lambda *parts: torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0], *outputs)
 
-    with replaced_forward(vision, encode):
-        yield
+    return run
 
 
 def _single_images(call: Call) -> Iterator[Call]:
