@@ -18,7 +18,7 @@ from paattack_plugin import Prototypes, load_model, load_processor, read_image
 from paattack_plugin.evaluation import Pope, TransformersVictim, evaluate, rescore
 from paattack_plugin.images import find_images, open_image
 
-GUIDANCE, ATTACKED, EVALUATED = 200, 16, 4
+GUIDANCE, ATTACKED, EVALUATED = 200, 8, 3
 _REPORTING_MEMORY = """
 import atexit, pathlib, runpy
 atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))

@@ -27,7 +27,7 @@ SECTIONS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="16 or more, of about 640 x 480")
+    parser.add_argument("photos", type=Path, help="8 or more, of about 640 x 480")
     parser.add_argument("guidance", type=Path, help="200 or more other photos")
     parser.add_argument("pope", type=Path, help="POPE questions on the photos")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))

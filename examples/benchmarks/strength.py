@@ -13,7 +13,7 @@ from steps import photos, plain_step
 from paattack_plugin import CentroidAttack, Encoder, PAAttack, Prototypes, load_model
 from paattack_plugin.images import open_image, to_tensor
 
-PHOTOS = 6
+PHOTOS = 5
 STEP_COUNTS = (12, 15, 18, 21, 24, 30, 36)
 CENTROID_STEPS = 8  # which do the damage of the paper's 150; see docs/results.md
 
