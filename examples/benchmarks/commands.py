@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import BLIP, VIT_S, Bench, report, timed
+from common import BLIP, GUIDANCE, PROTOTYPES, VIT_S, Bench, report, timed
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from steps import plain_step, vit_tokens
@@ -18,7 +18,7 @@ from paattack_plugin import Prototypes, load_model, load_processor, read_image
 from paattack_plugin.evaluation import Pope, TransformersVictim, evaluate, rescore
 from paattack_plugin.images import find_images, open_image
 
-GUIDANCE, ATTACKED, EVALUATED = 200, 8, 3
+ATTACKED, EVALUATED = 8, 3
 _REPORTING_MEMORY = """
 import atexit, pathlib, runpy
 atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
@@ -59,7 +59,7 @@ def prototypes(bench: Bench) -> None:
 
     _, plain = timed(plainly)
     report(f"`Prototypes.build`, {GUIDANCE} photos", timed(lambda: Prototypes.build(vit, paths))[1], plain)
-    flags = ["--model", VIT_S, "--device", bench.device, "--max-images", GUIDANCE, "--out", bench.prototypes]
+    flags = ["--model", VIT_S, "--device", bench.device, "--max-images", GUIDANCE, "--out", bench.scratch / PROTOTYPES]
     report("`paattack prototypes`, the same", paattack("prototypes", bench.guidance, *flags)[0], plain, "with start-up")
 
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 
+from paattack_plugin import Prototypes, load_model
 from paattack_plugin.execution.precision import resolved_precision
 from paattack_plugin.images import find_images
 
@@ -17,6 +18,7 @@ VIT_S = "timm:vit_small_patch16_224.augreg_in21k_ft_in1k"
 BLIP = "hf:Salesforce/blip-vqa-base"
 SMOLVLM = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 SIGLIP = "hf:google/siglip-base-patch16-224"
+GUIDANCE, PROTOTYPES = 200, "vit-s.safetensors"
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,10 @@ class Bench:
 
     @property
     def prototypes(self) -> Path:
-        return self.scratch / "vit-s.safetensors"
+        """For ViT-S. They are built here if their own section has not run."""
+        if not (path := self.scratch / PROTOTYPES).exists():
+            Prototypes.build(load_model(VIT_S, self.device), self.guidance, max_images=GUIDANCE).save(path)
+        return path
 
 
 def report(work: str, seconds: float, plain: float | None = None, note: str = "") -> None:

@@ -11,7 +11,7 @@ import torch
 from common import Bench, hardware, timed
 
 SECTIONS = {
-    "prototypes": commands.prototypes,  # first: the others use its file
+    "prototypes": commands.prototypes,
     "sizes": steps.sizes,
     "attacks": steps.attacks,
     "models": steps.models,
@@ -36,8 +36,7 @@ def main() -> None:
     print(hardware(arguments.device), "\n\n| work | seconds | the plain way | sooner | |\n" + "| --- " * 5 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(arguments.photos, arguments.guidance, arguments.pope, Path(scratch), arguments.device)
-        chosen = dict.fromkeys(["prototypes", *arguments.only])
-        _, seconds = timed(lambda: [SECTIONS[name](bench) for name in chosen])
+        _, seconds = timed(lambda: [SECTIONS[name](bench) for name in arguments.only])
     print(f"\n{seconds / 60:.1f} minutes in all")
 
 

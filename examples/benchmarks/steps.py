@@ -37,14 +37,14 @@ def our_step(attack: EncoderAttack, x: Tensor, labels: Any = None) -> float:
     return statistics.median(torch.tensor(starts, dtype=torch.float64).diff().tolist()) / len(x)
 
 
-def plain_step(tokens: Callable[[Tensor], Tensor], image: Tensor, repeats: int = 5) -> float:
+def plain_step(tokens: Callable[[Tensor], Tensor], image: Tensor, repeats: int = 9) -> float:
     def step() -> Tensor:
         current = image.clone().requires_grad_()
         features = tokens(current)
         (gradient,) = torch.autograd.grad(F.cosine_similarity(features, features.detach() + 1, dim=-1).sum(), current)
         return (current.detach() + gradient.sign() / 255).clamp(image - 4 / 255, image + 4 / 255).clamp(0, 1)
 
-    return min(timed(step)[1] for _ in range(repeats))
+    return statistics.median(timed(step)[1] for _ in range(repeats))
 
 
 def vit_tokens(vit: Any, image: Tensor) -> Tensor:
@@ -80,10 +80,8 @@ def attacks(bench: Bench) -> None:
     seconds, whole = timed(lambda: our_step(compiled, x))
     report("ViT-S step of pa, compiled", seconds, plain, f"after {whole - 12 * len(x) * seconds:.0f} s of compiling")
     siglip = load_model(SIGLIP, bench.device)
-    plain = plain_step(lambda image: siglip.vision_model(image[None] * 2 - 1)[0], x[0], 2)
-    report(
-        "SigLIP step of vt", our_step(make_attack("vt", siglip, steps=3), x[:4], ["a photo"] * 4), plain, "two passes"
-    )
+    plain = plain_step(lambda image: siglip.vision_model(image[None] * 2 - 1)[0], x[0], 3)
+    report("SigLIP step of vt", our_step(make_attack("vt", siglip, steps=4), x[:4], ["a photo"] * 4), plain)
 
 
 def models(bench: Bench) -> None:

@@ -35,11 +35,11 @@ def objective_on_vit(bench: Bench) -> None:
         report(f"`PAAttack` at {levels}/255, a photo", seconds, plain, f"objective {goal:.3f}")
         for name in ("strong", "fast") if levels == 2 else ("fast",):
             objective, seconds = run(getattr(PAAttack, name)(vit, prototypes, eps, seed=0))
-            report(f"`{name}` at {levels}/255", seconds, plain, f"{objective / goal:.0%} of that objective")
+            report(f"`{name}` at {levels}/255", seconds, plain, f"objective {objective:.3f}")
         for steps in STEP_COUNTS:
             objective, seconds = run(PAAttack.fast(vit, prototypes, eps, steps=steps, seed=0))
             if objective >= goal:
-                report(f"reaching that objective at {levels}/255", seconds, plain, f"`fast` with {steps} steps")
+                report(f"reaching `PAAttack`'s objective at {levels}/255", seconds, plain, f"`fast` with {steps} steps")
                 break
 
 

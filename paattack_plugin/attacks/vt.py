@@ -11,7 +11,7 @@ from ..encoders import Encoder
 from ..optimization import Objective
 from ..prototypes import clustering
 from .base import EncoderAttack
-from .cosine import mean_along, unit
+from .cosine import ViewObjective, mean_along, unit
 from .text import embed_text, text_cosines
 
 
@@ -51,17 +51,12 @@ class VTAttack(EncoderAttack):
         if not all(isinstance(label, str) for label in labels):
             raise TypeError("VTAttack takes each image's clean caption, as text, for its label.")
         texts = embed_text(encoder, labels, self._tokenizer).to(clean.device)
-        return _ThreeAims(encoder, clean, texts, self.clusters)
-
-
-class _ThreeAims(Objective):
-    def __init__(self, encoder: Encoder, clean: Tensor, texts: Tensor, clusters: int) -> None:
-        self._encoder = encoder
         tokens = encoder.view_layers(clean).float()
-        centres = torch.stack([cluster_centres(view, clusters) for view in tokens.flatten(0, 1)]).view_as(tokens)
-        self._away = -unit(tokens) - unit(centres)
-        self._texts = texts.repeat_interleave(len(tokens) // len(clean), 0)[:, None]
+        centres = torch.stack([cluster_centres(view, self.clusters) for view in tokens.flatten(0, 1)]).view_as(tokens)
+        texts = texts.repeat_interleave(len(tokens) // len(clean), 0)[:, None]
+        return ViewObjective(encoder.view_layers_and_embeddings, _three_aims, -unit(tokens) - unit(centres), texts)
 
-    def __call__(self, images: Tensor) -> Tensor:
-        meaning = self._encoder.view_embeddings.score(images, lambda *pair: text_cosines(*pair)[:, 0], self._texts)
-        return self._encoder.view_layers.score(images, mean_along, self._away) - meaning
+
+def _three_aims(features: Tensor, away: Tensor, texts: Tensor) -> Tensor:
+    tokens, embeddings = features.tensor_split([away[0].numel()], 1)
+    return mean_along(tokens.reshape(away.shape), away) - text_cosines(embeddings, texts)[:, 0]

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..checks import check_batch, check_count
-from ..execution.borrowing import replaced_forward, stand_in_weights
+from ..execution.borrowing import replaced_forward, replayed, stand_in_weights
 from ..execution.precision import compute_dtype, tokens_per_batch, weight_casts
 from ..execution.soundness import check_gradients_pass, check_placement
 from ..execution.taps import Forward
@@ -130,6 +130,18 @@ class Encoder:
     def view_embeddings(self) -> Reader:
         feeder = self._feeder()
         return self._reader(lambda forward, views: self.tower.embed(through_wrapper(feeder, forward, views)))
+
+    @property
+    def view_layers_and_embeddings(self) -> Reader:
+        """Both from one pass: a view's row is its flattened layers, then its embedding."""
+        embed = self.view_embeddings.read
+
+        def read(forward: Forward, views: Views) -> Tensor:
+            with replayed(self.tower.blocks):
+                embeddings = embed(forward, views)
+                return torch.cat([self._read_layers(forward, views).flatten(1).float(), embeddings.float()], 1)
+
+        return self._reader(read)
 
     def layout(self, x: Tensor) -> Layout:
         return self._feeder().layout((x.shape[-2], x.shape[-1]))

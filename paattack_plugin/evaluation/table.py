@@ -210,13 +210,16 @@ def _difference_text(comparison: Row | None) -> str:
         return NOT_RUN
     interval = comparison["interval"]
     excludes_zero = interval and (interval[0] > 0 or interval[1] < 0)
-    return _with_interval(comparison["difference"], interval, "{:+.0f}") + (" *" if excludes_zero else "")
+    # A decimal more where an end would print as the 0 that the star says is excluded.
+    digits = 1 if excludes_zero and min(map(abs, interval)) <= 0.005 else 0
+    text = _with_interval(comparison["difference"], interval, f"{{:+.{digits}f}}", digits or None)
+    return text + (" *" if excludes_zero else "")
 
 
-def _with_interval(value: float | None, interval: Sequence[float] | None, form: str) -> str:
+def _with_interval(value: float | None, interval: Sequence[float] | None, form: str, digits: int | None = None) -> str:
     if value is None:
         return "undefined"
-    middle, *ends = (form.format(round(100 * each)) for each in (value, *(interval or ())))
+    middle, *ends = (form.format(round(100 * each, digits)) for each in (value, *(interval or ())))
     return f"{middle} [{', '.join(ends) or 'no interval'}]"
 
 

@@ -1,6 +1,6 @@
 """Temporary changes to a user's model. Each is undone on the way out, also after Ctrl-C."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -119,6 +119,21 @@ def _restore(saved: list[tuple[dict, dict]]) -> None:
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     with ExitStack() as stack:
         _replace(stack, vars(module), "forward", forward)
+        yield
+
+
+@contextmanager
+def replayed(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Each module runs once and then repeats its output, so that two readings of one input share a pass."""
+
+    def once(forward: Callable[..., Any], outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+        if not outputs:
+            outputs.append(forward(*args, **kwargs))
+        return outputs[0]
+
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(replaced_forward(module, partial(once, module.forward, [])))
         yield
 
 

@@ -27,6 +27,19 @@ def test_vt_attack_adds_its_three_aims():
     assert (objective.diff() > 0).all()
 
 
+@pytest.mark.parametrize("layer", [None, -2])
+def test_tokens_and_embedding_from_one_pass_have_the_gradient_of_two(layer, x):
+    encoder, x = Encoder(tiny.open_clip_model(), layer), x.clone().requires_grad_()
+    apart = torch.cat([encoder.tokens(x).flatten(1), encoder.embedding(x)], 1)
+    calls = []
+    with encoder.tower.blocks[0].mlp.register_forward_hook(lambda *_: calls.append(None)):
+        together = encoder.view_layers_and_embeddings(x)
+    assert len(calls) == 1
+    torch.testing.assert_close(together, apart)
+    gradients = (torch.autograd.grad(features.sin().sum(), x)[0] for features in (together, apart))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
 def test_vt_attacks_centres_are_those_of_k_means():
     tokens = 5 * torch.randn(3, 8)[torch.arange(30) % 3] + torch.randn(30, 8)
     found = KMeans(3, n_init=5, random_state=0).fit(tokens.numpy())

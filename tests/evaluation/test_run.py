@@ -63,6 +63,8 @@ def test_worst_case_and_comparisons(setting):
     assert pairs["blue", "red"]["by_task"]["vqa"] == {"difference": -0.25, "interval": [-0.75, 0]}
     assert pairs["blue", "red"]["difference"] == pytest.approx((-1 / 4 + 1 / 7 - 1 / 3) / 2)
     assert "| blue minus red, 2/255    | -25 [-75, +0]" in format_tables(results)
+    pairs["blue", "red"]["by_task"]["vqa"]["interval"][1] = -0.003
+    assert "-25.0 [-75.0, -0.3] *" in format_tables(results)
 
 
 def test_splits_are_scored_beside_the_pooled_task(setting):
