@@ -69,4 +69,7 @@ class _CrossEntropy(Objective):
             logits = self._encoder.logits(images)
         if logits is None:
             raise ValueError(f"{type(self._encoder.model).__name__} is no classifier; pass its victim's loss=...")
-        return F.cross_entropy(logits.float(), torch.as_tensor(self._labels, device=images.device), reduction="none")
+        labels = torch.as_tensor(self._labels)
+        if not 0 <= labels.min() <= labels.max() < logits.shape[1]:
+            raise ValueError(f"Labels must be class indices from 0 to {logits.shape[1] - 1}, not {labels.tolist()}.")
+        return F.cross_entropy(logits.float(), labels.to(images.device), reduction="none")

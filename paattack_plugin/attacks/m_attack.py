@@ -48,6 +48,8 @@ class MAttack(EncoderAttack):
         super().__init__(first, eps, *args, **options)
         if not isinstance(target, Tensor):
             raise ValueError("M-Attack is targeted: give the image to imitate, as target=... or --target.")
+        if target.ndim != 3:
+            raise ValueError(f"The target must be one (3, H, W) image, not of the shape {tuple(target.shape)}.")
         check_batch(target[None])
         check_pixel_range(target, "The target must not be normalised.")
         self._target = target.detach().float()[None]

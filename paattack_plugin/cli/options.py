@@ -165,7 +165,7 @@ def add_attack_arguments(parser: argparse.ArgumentParser) -> None:
     add("--attention-layer", type=int)
     add("--token-weights", choices=TOKEN_WEIGHTS)
     add("--selection", choices=SELECTIONS)
-    add("--words", nargs="+", help="the words that mix pulls toward")
+    add("--words", nargs="+", help="mix makes CLIP prefer the first of these to the others")
     add(
         "--surrogate",
         dest="surrogates",

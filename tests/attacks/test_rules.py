@@ -90,5 +90,7 @@ def test_white_box_apgd_fools_a_classifier_that_an_encoder_attack_does_not(vit):
     assert (loss(WhiteBoxAPGD(vit, steps=10, seed=0)) > loss(VEAttack.fast(vit, steps=10, seed=0))).all()
     with pytest.raises(ValueError, match="one label for each image"):
         WhiteBoxAPGD(vit)(x)
+    with pytest.raises(ValueError, match="class indices"):
+        WhiteBoxAPGD(vit)(x, [-100] * len(x))  # which torch would pass over
     with pytest.raises(ValueError, match="no classifier"):
         WhiteBoxAPGD(tiny.vit(num_classes=0))(x, labels)
