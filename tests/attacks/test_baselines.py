@@ -75,7 +75,7 @@ def test_m_attack_steps_on_a_new_crop_of_half_to_nine_tenths_of_the_image(vit):
     assert (MAttack(encoder, steps=9, **options)(x) != x).float().mean() > areas[0]
     with pytest.raises(ValueError, match="targeted"):
         MAttack(vit)
-    with pytest.raises(ValueError, match="one .3, H, W. image"):
+    with pytest.raises(ValueError, match="target must be one"):
         MAttack(vit, target=x)
 
 
