@@ -12,6 +12,7 @@ from ..encoders import Encoder
 from ..execution.borrowing import module_modes, stand_in_weights
 from ..execution.precision import compute_dtype, tuned_pass
 from ..execution.soundness import check_gradients_pass, check_placement
+from ..goals import Goal
 from ..optimization import ApgdRule, Objective
 from .base import EncoderAttack
 
@@ -26,7 +27,7 @@ class WhiteBoxAPGD(EncoderAttack):
             a classifier, and the labels its class indices.
     """
 
-    needs_labels = True
+    goal = Goal.QUESTIONS
 
     def __init__(self, model: nn.Module | Encoder, eps: float = 4 / 255, *, loss: Loss | None = None, **options: Any):
         super().__init__(model, eps, **{"alpha": None, "step_rule": ApgdRule(), **options})

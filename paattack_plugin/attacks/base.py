@@ -16,6 +16,7 @@ from ..choices import PRECISIONS
 from ..encoders import Encoder
 from ..execution.borrowing import module_modes
 from ..execution.compiling import CompiledBlocks
+from ..goals import Goal
 from ..optimization import MomentumRule, Objective, SignRule, StepRule, ascend
 from ..optimization.rules import Course
 from .datasets import SavesDatasets
@@ -46,7 +47,7 @@ class EncoderAttack(SavesDatasets):
     """
 
     default_steps = 100
-    needs_labels = False  # then a subclass supplies `labelled_objective`
+    goal = Goal.NOTHING  # with one that needs labels, a subclass supplies `labelled_objective`
 
     def __init__(
         self,
@@ -163,7 +164,7 @@ class EncoderAttack(SavesDatasets):
         """Attack a (B, 3, H, W) batch. The images come back in its shape and dtype, on the model's device."""
         self.check_options()
         check_batch(images)
-        if self.needs_labels and (labels is None or isinstance(labels, str) or len(labels) != len(images)):
+        if self.goal.needs_labels and (labels is None or isinstance(labels, str) or len(labels) != len(images)):
             raise ValueError(f"{self.attack} needs one label for each image: call it as atk(x, labels).")
         encoder = self.encoder
         self.device = encoder.device
@@ -184,7 +185,7 @@ class EncoderAttack(SavesDatasets):
                 size, views = self._batch_size(tuned, images)
                 rows = slice(done, done + size)
                 chunk, tuned.views_at_once = images[rows].to(self.device), views
-                own_labels = labels[rows] if self.needs_labels else None
+                own_labels = labels[rows] if self.goal.needs_labels else None
                 try:
                     part = self._attack_chunk(tuned, chunk, own_labels, partial(bar.update, len(chunk)))
                 except torch.OutOfMemoryError:

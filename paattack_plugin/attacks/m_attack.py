@@ -12,6 +12,7 @@ from torchvision.transforms import RandomResizedCrop
 from ..checks import check_batch, check_pixel_range
 from ..encoders import Encoder
 from ..encoders.identity import fingerprint
+from ..goals import Goal
 from ..optimization import Objective
 from .base import EncoderAttack
 from .cosine import CosineToTarget, unit
@@ -34,6 +35,7 @@ class MAttack(EncoderAttack):
     """
 
     default_steps = 300
+    goal = Goal.TARGET
 
     def __init__(
         self,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..checks import check_count
 from ..encoders import Encoder
+from ..goals import Goal
 from ..optimization import Objective
 from ..prototypes import clustering
 from .base import EncoderAttack
@@ -34,7 +35,7 @@ class VTAttack(EncoderAttack):
     """
 
     default_steps = 150
-    needs_labels = True
+    goal = Goal.CAPTION
 
     def __init__(
         self, model: nn.Module | Encoder, *args: Any, clusters: int = 5, tokenizer: Any = None, **options: Any

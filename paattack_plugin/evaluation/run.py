@@ -207,7 +207,7 @@ class _Run:
             self._check_other_tasks(sample)
             for name in self.panel.victims:
                 self.panel.ask_clean(name, questions, clean.__getitem__)
-            needy = {each.name for each in conditions if each.attack.needs_labels}
+            needy = {each.name for each in conditions if each.attack.goal.needs_labels}
             labels = {name: self._labels(name, sample, questions, clean) for name in sorted(needy)}
             # By content, so that the intervals do not depend on what the images are called.
             sample.order = shards.on_leader(lambda: sorted(clean, key=lambda name: sha256(clean[name].read_bytes())))

@@ -57,7 +57,7 @@ def attack_files(
             images that have left it leave the manifest.
         cache: one for all the attacks and budgets on these sources.
     """
-    if attack.needs_labels and (unlabelled := [name for name in sources if name not in (labels or {})]):
+    if attack.goal.needs_labels and (unlabelled := [name for name in sources if name not in (labels or {})]):
         raise ValueError(f"{attack.attack} needs a label for each image, and {unlabelled[0]} has none.")
     if outside := [name for name in sources if Path(name).anchor or ".." in Path(name).parts]:
         raise ValueError(f"The name {outside[0]!r} would be written outside {out}; names are relative paths.")
@@ -108,7 +108,7 @@ class _Run:
         self.encoder = self.attack.encoder
         self.sources = sources
         self.dataset = dataset
-        self.labels = labels if attack.needs_labels else None
+        self.labels = labels if attack.goal.needs_labels else None
         self.settings = run_settings(attack, keep_size, max_side)
         self.batch_sizes: dict[tuple[int, int], int] = {}
         self.cache = cache or CleanCache(limit=0)

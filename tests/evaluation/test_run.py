@@ -10,6 +10,7 @@ from examples.architectures.small_models import small_model, small_processor
 from paattack_plugin import Encoder, Prototypes
 from paattack_plugin.evaluation import Captions, Classes, Detection, Pope, Vqa, evaluate, rescore
 from paattack_plugin.evaluation.table import format_tables
+from paattack_plugin.goals import Goal
 from paattack_plugin.images import open_image, read_image
 from tests import annotations, tiny
 from tests.annotations import NAMES
@@ -194,7 +195,7 @@ def test_an_attack_that_needs_captions_gets_the_victims_clean_ones(setting):
     given = {}
 
     class Recording(RED.func):
-        needs_labels = True
+        goal = Goal.CAPTION
 
         def run(self, images, labels):
             given.update(zip(labels, images, strict=True))

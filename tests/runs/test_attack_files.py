@@ -3,6 +3,7 @@ import resource
 import pytest
 
 from paattack_plugin import Encoder, VEAttack
+from paattack_plugin.goals import Goal
 from paattack_plugin.runs import attack_run
 from paattack_plugin.runs.attack_run import attack_files
 from paattack_plugin.runs.clean_cache import CleanCache
@@ -21,7 +22,7 @@ class Recording(VEAttack):
 
 
 class Labelled(Recording):
-    needs_labels = True
+    goal = Goal.CAPTION
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""All that reads an earlier format. Nothing else does."""
