@@ -1,10 +1,11 @@
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ...data.rows import Row, as_list, text
 from ...data.tables import Table, entries
 from ...metrics import cider_by_image
+from ...metrics.cider import Cider
 from .question import Answered, Question
 from .row_task import RowTask, blame, by_id, has_fields
 
@@ -17,6 +18,7 @@ class Captions(RowTask):
     metric = "CIDEr-D"
     layout = 'COCO\'s captions file, Karpathy\'s JSON (its test split), or rows with "image" and "caption"'
     max_new_tokens = 20
+    broken_at = 10  # as in RobustVLM's evaluation
     has_ids = False
 
     def ask(self, table: Table, row: Row, image: str | int) -> Question:
@@ -67,6 +69,14 @@ class Captions(RowTask):
 
     def is_right(self, question: Question, answer: str) -> None:
         return None
+
+    def judge(self, asked: Mapping[str, Sequence[Question]]) -> Callable[[Question, str], float]:
+        corpus = [tuple(text for each in questions for text in each.references) for questions in asked.values()]
+        pooled = {each: texts for questions, texts in zip(asked.values(), corpus, strict=True) for each in questions}
+        score = Cider(corpus).score
+        return lambda question, answer: score(
+            answer if self.is_readable(question, answer) else "", pooled.get(question, question.references)
+        )
 
     def worst(self, alternatives: Sequence[Answered]) -> Answered:
         """The document frequencies come from the references alone, so each image can be judged by itself."""

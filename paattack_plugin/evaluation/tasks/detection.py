@@ -3,7 +3,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,6 +31,7 @@ class Detection(RowTask):
     metric = "COCO AP"
     layout = "COCO's boxes file, or rows with image, width, height, label, xmin, ymin, xmax and ymax"
     max_new_tokens = 2048
+    broken_at = 10  # what is left when every box fits at an IoU of 0.5 and no better
     has_ids = False
 
     def read(self, *files: Source) -> Iterable[Question]:
@@ -108,6 +109,16 @@ class Detection(RowTask):
 
     def target(self, question: Question) -> str:
         return _as_answer(question.boxes, None)
+
+    def credited(self, question: Question) -> tuple[str, ...]:
+        return (self.target(question),)
+
+    def judge(self, asked: Mapping[str, Sequence[Question]]) -> Callable[[Question, str], float]:
+        def score(question: Question, answer: str) -> float:
+            precision = _evaluate([("", question, answer)])[0]  # NaN with no object to find
+            return 100.0 * self.is_right(question, answer) if math.isnan(precision) else precision
+
+        return score
 
 
 def _read_coco(table: Table) -> Iterator[Question]:

@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -57,6 +57,12 @@ class Pope(RowTask):
 
     def target(self, question: Question) -> str:
         return question.references[0].capitalize()
+
+    def credited(self, question: Question) -> tuple[str, ...]:
+        return (self.target(question),)
+
+    def judge(self, asked: Mapping[str, Sequence[Question]]) -> Callable[[Question, str], float]:
+        return lambda question, answer: 100.0 * self.is_right(question, answer)
 
     def worst(self, alternatives: Sequence[Answered]) -> Answered:
         """A wrong answer lowers both F1 and accuracy, even where F1 is 0 already."""

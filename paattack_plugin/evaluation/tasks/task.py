@@ -1,7 +1,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -33,6 +33,7 @@ class Task(ABC):
     metric: ClassVar[str]
     layout: ClassVar[str]  # the files it expects, for help and errors
     max_new_tokens: ClassVar[int] = 10
+    broken_at: ClassVar[float] = 0  # an answer that `judge` scores at or under this needs no further attack
     single_attack_details: ClassVar[tuple[str, ...]] = ()  # those that a worst case does not make the lowest
     folder: Path | None = None  # where its images lie, if the annotations are that folder
 
@@ -40,6 +41,7 @@ class Task(ABC):
         sources: list[Any] = [Path(file) if is_path(file) else file for file in files]  # type: ignore[arg-type]
         self.files: list[Path] = list(filter(is_path, sources))
         self.pictures = Pictures()
+        self.left_out: dict[str, int] = {}  # the number of rows, by cause
         expected = f"The {self.name} task expects {self.layout}."
         try:
             self.questions = list(self.read(*sources))
@@ -74,6 +76,28 @@ class Task(ABC):
     def target(self, question: Question) -> str:
         """The answer that a white-box attack makes unlikely."""
         return question.references[0]
+
+    def credited(self, question: Question) -> tuple[str, ...]:
+        """Every reference answer that earns credit, the best first."""
+        return tuple(dict.fromkeys([self.target(question), *question.references]))
+
+    def judge(self, asked: Mapping[str, Sequence[Question]]) -> Callable[[Question, str], float]:
+        """A function that gives one answer's own score, from 0 to 100. `asked` is the whole sample, by image."""
+        return self._score_alone
+
+    def metric_of(self, questions: Iterable[Question]) -> str:
+        """The name of the rule that scores these questions."""
+        return self.metric
+
+    def on_common_scale(self, question: Question, answer: str, box_scale: str, seen: tuple[int, int]) -> str:
+        """The answer as the other methods take it. `seen` is the width and height of the image that the victim saw."""
+        return answer
+
+    def scale_fault(
+        self, victim_name: str, clean: Sequence[tuple[Question, str, tuple[int, int]]], box_scale: str
+    ) -> str | None:
+        """A message, if these answers as the victim wrote them fit another scale far better."""
+        return None
 
     def recall(self, image: str, prompt: str, references: Sequence[str]) -> Question:
         """The question behind a line of a version 1 answers.jsonl, which holds no more than this."""

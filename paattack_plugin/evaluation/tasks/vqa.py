@@ -61,6 +61,11 @@ class Vqa(RowTask):
     def target(self, question: Question) -> str:
         return Counter(question.references).most_common(1)[0][0]
 
+    def credited(self, question: Question) -> tuple[str, ...]:
+        commonest = [reference for reference, _ in Counter(question.references).most_common()]
+        points = {reference: self._accuracy(question, reference) for reference in commonest}
+        return tuple(sorted(filter(points.get, commonest), key=lambda each: -points[each])) or (commonest[0],)
+
     def _accuracy(self, question: Question, answer: str) -> float:
         normalize = normalize_text_vqa if question.rule == TEXT_VQA else normalize_answer
         return vqa_accuracy(answer, question.references, normalize) if self.is_readable(question, answer) else 0

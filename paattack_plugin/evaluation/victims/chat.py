@@ -3,7 +3,7 @@
 import base64
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -34,6 +34,7 @@ class ChatVictim(Victim):
         self,
         model: str,
         base_url: str | None = None,
+        options: Mapping[str, Any] | None = None,
         *,
         api_key: str | None = None,
         concurrency: int = 4,
@@ -50,13 +51,16 @@ class ChatVictim(Victim):
         if not (self._key.isascii() and self._key.isprintable()):
             raise ValueError("The API key holds a character that cannot be sent; copy it again.")
         self.name, self.base_url, self.concurrency = model, address.geturl().rstrip("/"), concurrency
+        self.options = dict(options or {})
         self._openai = require("openai", "openai")
         self._client = self._openai.OpenAI(
             base_url=self.base_url, api_key=self._key or "none", max_retries=retries, timeout=timeout
         )
 
     def identity(self) -> dict[str, Any]:
-        return {"kind": "chat", "model": self.name, "base_url": self.base_url}
+        return {"kind": "chat", "model": self.name, "base_url": self.base_url} | (
+            {"options": self.options} if self.options else {}
+        )
 
     def answer(self, images: list[Image.Image], questions: Sequence[Question], max_new_tokens: int) -> Sequence[str]:
         return self(images, [self.prompt(question) for question in questions], max_new_tokens=max_new_tokens)
@@ -77,6 +81,7 @@ class ChatVictim(Victim):
                 messages=[{"role": "user", "content": content}],
                 temperature=0,
                 max_tokens=max_new_tokens,
+                extra_body=self.options,
             )
         except (self._openai.OpenAIError, ValueError) as error:
             if getattr(error, "code", None) in ("content_filter", "content_policy_violation"):
