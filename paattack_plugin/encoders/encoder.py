@@ -229,7 +229,8 @@ class Encoder:
             whole = self._wrapper.normalization_after(whole)
         mean, std = (whole.mean, whole.std) if whole else (None, None)
         digest = weights_fingerprint(self._feature_weights()) if weights else None
-        return EncoderIdentity(self.tower.architecture, self.feature_layer, self.tower.size, mean, std, digest)
+        tower = self.tower
+        return EncoderIdentity(tower.architecture, self.feature_layer, tower.size, mean, std, digest, tower.activation)
 
     def has_weights(self, digest: str) -> bool:
         """Whether a stored fingerprint, of any format version, is this encoder's."""

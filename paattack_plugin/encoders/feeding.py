@@ -92,6 +92,7 @@ class Feeder:
     def _finished(self, views: Views, size: Size, photos: int) -> Views:
         if seen := self._seen_unprepared(size):
             return replace(views, grid=self.tower.grid(seen))
+        self.tower.check_prepared(views)
         if self.whole_only and len(views) > photos:
             return views.holding(views.pixels.unflatten(0, (photos, -1))[:, self.stock.thumbnail])
         return views

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-SIGNS_PREFIX = "s-"  # version 1 files hold the `fingerprint` of the exact values
+SIGNS_PREFIX = "s-"
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class EncoderIdentity:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     weights: str | None = None
+    activation: str | None = None
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "EncoderIdentity":
@@ -41,6 +42,8 @@ class EncoderIdentity:
                 found.append(
                     f"normalisation (mean {self.mean}, std {self.std} against mean {other.mean}, std {other.std})"
                 )
+        if self.activation and other.activation and self.activation != other.activation:
+            found.append(f"activation ({self.activation} against {other.activation})")
         if self.weights and other.weights and self.weights != other.weights:
             found.append(f"weights (fingerprint {self.weights[:12]} against {other.weights[:12]})")
         return found

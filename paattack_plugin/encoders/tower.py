@@ -1,6 +1,7 @@
 """What a model family has to say about its vision transformer."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -17,6 +18,8 @@ from ..preprocessing.framing import Framing, Size
 from ..preprocessing.normalization import Normalization
 from ..preprocessing.pipeline import FramingPipeline, Inputs, Pipeline
 from ..preprocessing.views import Views
+
+_ACTIVATIONS = re.compile("quickgelu|gelu|silu|relu")  # within a class's name, which varies between libraries
 
 
 class Tower(ABC):
@@ -85,6 +88,9 @@ class Tower(ABC):
         size = (pixels.shape[-2], pixels.shape[-1])
         return Views(pixels.reshape(-1, 3, *size), self.grid(size))
 
+    def check_prepared(self, views: Views) -> None:  # noqa: B027
+        """Refuse what `pipeline` gave, if the tower cannot take it."""
+
     def frame(self, pipeline: Pipeline, image: Image.Image) -> Image.Image:
         return pipeline.frame(image)
 
@@ -133,6 +139,12 @@ class Tower(ABC):
     @property
     def architecture(self) -> str:
         return f"{self.kind}, {len(self.blocks)} blocks, width {self.width}, {self.prefix_tokens} prefix tokens"
+
+    @property
+    def activation(self) -> str | None:
+        """The same weights are often loaded under GELU and under QuickGELU, and give other tokens."""
+        names = {type(part).__name__.lower() for whole in (self.stem, *self.blocks) for part in whole.modules()}
+        return ", ".join(sorted({found for name in names for found in _ACTIVATIONS.findall(name)})) or None
 
     def feature_weights(self) -> list[Tensor]:
         """The parameters that shape the tokens. Heads are left out: they are often freshly initialised."""

@@ -18,6 +18,7 @@ from ..encoders import Encoder, EncoderIdentity
 from ..execution.borrowing import module_modes
 from ..files import StrPath, errors_naming
 from ..images import as_viewed, content_hash
+from ..migrations.fingerprints import in_todays_form
 from . import storage
 from .clustering import check_settings, cluster, require_distinct
 from .guidance import Encoded, encode, named_images
@@ -216,9 +217,10 @@ class Prototypes:
         """Between the encoder that they were built for and this one."""
         differences = []
         if self.encoder is not None:
-            differences = self.encoder.differences(encoder.identity(normalization=normalization))
-            if weights and (stored := self.encoder.weights) and not encoder.has_weights(stored):
-                differences.append(f"weights (fingerprint {stored[:12]} is not this encoder's)")
+            stored = self.encoder
+            if weights and stored.weights:
+                stored = replace(stored, weights=in_todays_form(stored.weights, encoder))
+            differences = stored.differences(encoder.identity(normalization=normalization, weights=weights))
         tower, shape = encoder.tower, tuple(self.tokens.shape[1:])
         expected: tuple[int, ...] = (tower.width or shape[-1],)
         if len(shape) == 2 and tower.size is not None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..files import sha256, write_bytes
 
 FORMAT = "paattack-prototypes"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # How a file of ours begins, after the header's length. The order of the metadata varies.
 _BEGINNING = re.compile(
     rb'\{"__metadata__":\{"(format":"paattack-|(format_version|checksum|encoder|settings|guidance)":)'

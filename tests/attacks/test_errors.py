@@ -61,6 +61,7 @@ def test_bad_batches(vit, prototypes, x, spoil, message):
         (lambda: tiny.vit(img_size=48), "resolution"),
         (lambda: tiny.vit(depth=3), "architecture"),
         (lambda: tiny.vit("eva02_tiny_patch14_224"), "architecture"),
+        (lambda: tiny.vit(act_layer="quick_gelu"), r"activation \(gelu against quickgelu"),
         (lambda: tiny.vit(patch_size=16), "shape"),
         (lambda: Encoder(tiny.vit(), feature_layer=-2), "feature layer"),
         (lambda: Encoder(tiny.vit(), mean=0.5, std=0.5), "normalisation"),

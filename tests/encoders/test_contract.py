@@ -2,14 +2,15 @@
 
 import copy
 import pickle
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
 import transformers as hf
 from torch import nn
+from torchvision.transforms import CenterCrop, Normalize, Resize
 
-from paattack_plugin import AttackVLM, Encoder, PAAttack
+from paattack_plugin import AttackVLM, Encoder, PAAttack, Prototypes, VEAttack
 from paattack_plugin.encoders.tower import is_a
 from tests import tiny
 from tests.snapshots import snapshot
@@ -139,12 +140,17 @@ CASES = {
 }
 
 
-@pytest.fixture(params=CASES)
+@pytest.fixture(params=CASES, scope="module")
 def case(request):
     make, reference = CASES[request.param]
     model = make()
     stated = {"mean": tiny.MEAN, "std": tiny.STD} if is_a(model, "transformers", "PreTrainedModel") else {}
     return Encoder(model, **stated), reference
+
+
+@cache
+def prototypes_of(encoder):
+    return Prototypes.build(encoder, tiny.images(4, seed=99), k=2, precision="fp32")
 
 
 def test_tokens_and_attention_are_the_models_own(case, x):
@@ -175,7 +181,7 @@ def test_tuned_path_has_the_stock_gradient(case, x):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_attack_raises_its_objective_within_budget(case, x, precision):
     encoder, _ = case
-    attack = PAAttack(encoder, tiny.prototypes(encoder), steps=(3, 3), precision=precision, seed=0)
+    attack = PAAttack(encoder, prototypes_of(encoder), steps=(3, 3), precision=precision, seed=0)
     before = snapshot(encoder.model)
     result = attack.run(x)
     assert snapshot(encoder.model) == before
@@ -186,7 +192,7 @@ def test_attack_raises_its_objective_within_budget(case, x, precision):
 
 
 def test_half_precision_weights_are_attacked_like_their_fp32_copy(case, x):
-    encoder, _ = case
+    encoder = copy.deepcopy(case[0])
     attack = AttackVLM(encoder, steps=1, precision="fp32", seed=0)
     encoder.model.bfloat16().float()
     expected = attack(x)
@@ -194,6 +200,36 @@ def test_half_precision_weights_are_attacked_like_their_fp32_copy(case, x):
     assert (attack(x) == expected).float().mean() > 0.9
     assert encoder.embedding(x).ndim == 2
     assert {weight.dtype for weight in encoder.model.parameters()} == {torch.bfloat16}
+
+
+class Holder(nn.Module):
+    """A user's module that holds the whole model, and calls its vision transformer."""
+
+    def __init__(self, encoder):
+        super().__init__()
+        self.model, self.vision = encoder.model, [encoder.tower.module]
+
+    def forward(self, pixels):
+        return self.vision[0](pixels)
+
+
+def test_every_kind_of_wrapper_gives_the_bare_models_tokens(case):
+    encoder, x, normalize = case[0], tiny.images(1, (40, 56)), Normalize(tiny.MEAN, tiny.STD)
+    resize, crop, held = Resize((32, 32)), nn.Sequential(Resize(36), CenterCrop(32)), Holder(encoder)
+    expected = encoder.tokens(x)
+    for transparent in (nn.DataParallel(encoder.model), torch.compile(encoder.model, backend="eager")):
+        assert torch.equal(Encoder(transparent, mean=tiny.MEAN, std=tiny.STD).tokens(x), expected)
+    if encoder.tower.size is None:
+        with pytest.raises(TypeError, match="takes no plain images"):
+            Encoder(held)
+        return
+    torch.testing.assert_close(Encoder(nn.Sequential(normalize, held)).tokens(x), expected, atol=1e-4, rtol=0)
+    for framing, inner in ((crop, nn.DataParallel(held)), (resize, held)):
+        wrapper = nn.Sequential(framing, normalize, inner)
+        for processor in (None, "stock"):
+            assert torch.equal(Encoder(wrapper, processor=processor).tokens(x), encoder.tokens(framing(x)))
+    objective = VEAttack(wrapper, steps=2, seed=0, precision="fp32").run(x).objective
+    assert objective[0, 1] > objective[0, 0]
 
 
 @pytest.mark.parametrize("layer", [0, 1, -2, -1, 4])

@@ -199,7 +199,7 @@ def test_damaged_and_newer_files(prototypes, tmp_path):
         with pytest.raises(ValueError, match=r"damaged.*rebuild"):
             Prototypes.load(path)
     safetensors.torch.save_file(
-        {"other": torch.ones(1)}, path, {"format": "paattack-prototypes", "format_version": "3"}
+        {"other": torch.ones(1)}, path, {"format": "paattack-prototypes", "format_version": "4"}
     )
     with pytest.raises(ValueError, match=r"newer.*Upgrade"):
         Prototypes.load(path)

@@ -1,6 +1,6 @@
 """What the transformers families share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...preprocessing import processors
 from ...preprocessing.framing import Size
 from ...preprocessing.normalization import Normalization
-from ...preprocessing.pipeline import Inputs, Pipeline
+from ...preprocessing.pipeline import Pipeline
 from ...preprocessing.views import Views
 from ..tower import Tower, as_size, is_a
 
@@ -81,11 +81,10 @@ class TransformersTower(Tower):
     def preprocessing(self) -> dict[str, Any]:
         return processors.describe(self.processor or self.usual_processor())
 
-    def views(self, prepare: Callable[[Any], Inputs], photos: Any) -> Views:
-        views = super().views(prepare, photos)
-        if (size := tuple(views.pixels.shape[2:])) != self.size and not self.takes_any_size:
+    def check_prepared(self, views: Views) -> None:
+        size = tuple(views.pixels.shape[2:])
+        if self.size not in (None, size) and not self.takes_any_size:
             raise ValueError(f"The processor gives images of {size} pixels, but the {self.kind} takes {self.size}.")
-        return views
 
     def vision_modules(self) -> list[nn.Module]:
         projection = getattr(self.owner, "visual_projection", None)
