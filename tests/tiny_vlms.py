@@ -1,6 +1,6 @@
 """Each supported family of vision-language model, with small random weights and its real processor."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 import transformers as hf
@@ -243,6 +243,12 @@ VLMS = {
     "instructblip": lambda seed=0: queried("InstructBlip", False, seed),
     "instructblip_t5": lambda seed=0: queried("InstructBlip", True, seed),
 }
+
+
+@cache
+def shared(name):
+    """Built once, for tests that do not change it."""
+    return VLMS[name]()
 
 
 def save(name, folder, seed=0):

@@ -82,9 +82,9 @@ def test_answers_and_loss_are_those_of_the_documented_call(case):
 def test_the_attacked_classifier_reads_the_attacked_pixels(case):
     model, processor, _ = CASES[case]()
     victim, encoder = make_victim(model, processor), Encoder(model, processor=processor)
-    assert victim.facing(encoder.for_files(True), True, IMAGES[0]) is victim
+    assert victim.checked_against(encoder.for_files(True), True, IMAGES[0]) is victim
     x = tiny.images(1)
-    plain = victim.facing(encoder.for_files(False), False, tiny.pillow(x[0]))
+    plain = victim.checked_against(encoder.for_files(False), False, tiny.pillow(x[0]))
     torch.testing.assert_close(plain.pixel_values(tiny.pillow(x[0])), tiny.normalize(x))
 
 

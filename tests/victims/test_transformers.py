@@ -1,7 +1,6 @@
 """Every family's batched answers and loss, against the model's own documented call."""
 
 import copy
-from functools import cache
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from paattack_plugin import Encoder, load_model
 from paattack_plugin.evaluation.tasks import Question
 from paattack_plugin.evaluation.victims import TransformersVictim, dialects, make_victim
 from tests import tiny, tiny_vlms
-from tests.tiny_vlms import VLMS
+from tests.tiny_vlms import VLMS, shared
 
 PHOTOS = [tiny.images(1, size, seed) for seed, size in enumerate([(50, 70), (70, 30)])]
 WIDE, TALL = (tiny.pillow(photo[0]) for photo in PHOTOS)
@@ -26,11 +25,6 @@ def question(text, *references):
 def questions_for(family):
     asked = [] if family == "blip_captioner" else [question(text, "red cat") for text in ASKED]
     return asked if family == "blip_vqa" else [*asked, CAPTION]
-
-
-@cache
-def shared(family):
-    return VLMS[family]()
 
 
 def documented_inputs(family, processor, image, asked):
@@ -86,7 +80,7 @@ def test_batched_answers_are_the_models_own_from_one_pass_an_image(family, monke
     encoded.clear()
     preprocessed = count_calls(monkeypatch, type(processor.image_processor), "preprocess", lambda _: 1)
     victim = make_victim(model, processor)
-    with victim.remembering():
+    with victim.caching_images():
         answers = [victim.answer(list(images[part]), asked[part], 4) for part in (slice(1), slice(1, None))]
     assert [*answers[0], *answers[1]] == expected
     assert (sum(preprocessed), sum(encoded)) == (2, rows_of_both)
@@ -185,7 +179,7 @@ def test_the_model_is_left_as_it_was():
     identity = victim.identity()
     victim([WIDE], ["dog"], max_new_tokens=2)
     victim.loss(PHOTOS[0].clone().requires_grad_(), [CAPTION]).backward()
-    with pytest.raises(KeyboardInterrupt), victim.remembering():
+    with pytest.raises(KeyboardInterrupt), victim.caching_images():
         victim([WIDE], ["dog"], max_new_tokens=2)
         raise KeyboardInterrupt
     assert all(torch.equal(state[name], value) for name, value in model.state_dict().items())
@@ -232,10 +226,10 @@ def test_the_attacked_model_tiles_by_default_and_only_normalises_under_the_paper
     victim, encoder = TransformersVictim(model, processor), Encoder(model, processor=processor)
     stock = documented_inputs(family, processor, WIDE, question("dog"))["pixel_values"]
     assert torch.equal(
-        victim.facing(encoder.for_files(True), True, WIDE).inputs([WIDE], ["dog"])["pixel_values"], stock
+        victim.checked_against(encoder.for_files(True), True, WIDE).inputs([WIDE], ["dog"])["pixel_values"], stock
     )
     framed = encoder.for_files(False).frame(WIDE)
-    pixels = victim.facing(encoder.for_files(False), False, framed).inputs([framed], ["dog"])["pixel_values"]
+    pixels = victim.checked_against(encoder.for_files(False), False, framed).inputs([framed], ["dog"])["pixel_values"]
     levels = torch.tensor(bytearray(framed.tobytes())).view(1, framed.height, framed.width, 3).permute(0, 3, 1, 2)
     expected = tiny.normalize(levels / 255).flatten()
     torch.testing.assert_close(pixels.flatten().unique(), expected.unique(), atol=1e-5, rtol=0)
@@ -252,8 +246,10 @@ def test_the_same_tower_behind_another_processor_is_refused():
         return TransformersVictim(twin, other)
 
     with pytest.raises(ValueError, match="configured differently"):
-        capped(seed=0).facing(encoder, True, WIDE)
-    assert capped(seed=1).facing(encoder, False, WIDE).keep_size  # another tower: a transfer study, run as it is
+        capped(seed=0).checked_against(encoder, True, WIDE)
+    assert (
+        capped(seed=1).checked_against(encoder, False, WIDE).keep_size
+    )  # another tower is run as it is
 
 
 @pytest.mark.pretrained

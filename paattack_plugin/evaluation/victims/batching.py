@@ -32,10 +32,10 @@ class _FirstResult:
         return self._result.copy()  # the caller takes entries out
 
 
-def collate(rows: Sequence[Mapping[str, Tensor]], pad_token: int) -> dict[str, Tensor]:
-    """Text is padded on the left, where generation needs it; all else, such as tiles, with zeros at the end."""
+def collate(rows: Sequence[Mapping[str, Tensor]], pad_token: int, left: bool = True) -> dict[str, Tensor]:
+    """Generation needs text padded on the `left`. All else, such as tiles, is padded with zeros at the end."""
     return {
-        name: _joined([row[name] for row in rows], name in PER_TOKEN, pad_token if name == "input_ids" else 0)
+        name: _joined([row[name] for row in rows], left and name in PER_TOKEN, pad_token if name == "input_ids" else 0)
         for name in rows[0]
     }
 

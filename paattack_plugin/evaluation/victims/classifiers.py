@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,15 +11,18 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ...encoders import Encoder
-from ...execution.borrowing import borrowed
 from ...images import nearest_levels, to_pillow, to_tensor
 from ...optional import require
-from ...preprocessing.processors import differentiable, image_processor_of
+from ...preprocessing.processors import configured, differentiable, image_processor_of, processor_size
+from ...preprocessing.rounding import is_rounded
 from ..tasks import Question
 from ..tasks.class_words import class_words
+from .base import placement
 from .class_names import Output, match_classes, outputs_of
 from .identity import described
-from .local import LocalVictim, placement, stock_processor, whole_processor
+from .local import LocalVictim, stock_processor, whole_processor
+from .teacher_forcing import Tokens
+from .wrappers import classifier_in, is_timm, resizes, without_parallel
 
 Classes = tuple[str, ...]
 Template = str | Callable[[str], str]
@@ -28,13 +31,20 @@ _CLIP_VOCABULARY = 49408
 
 
 class _Classifying(LocalVictim):
+    _unused_in_answering = ("__call__", "forward", "inputs", "pixel_values")
+
     def __init__(self, model: Any, processor: Any) -> None:
         self.model = model
-        if not _is_timm(model) and not _is_open_clip(model):
+        self._memory: dict[Classes | str, Any] = {}  # what has been worked out, mostly for each list of classes
+        if not is_timm(inner := self._inner) and not _is_open_clip(inner):
             self.processor = (
-                whole_processor(model, processor) if is_zero_shot(model) else processor or stock_processor(model)
+                whole_processor(inner, processor) if is_zero_shot(inner) else processor or stock_processor(inner)
             )
-        self._memory: dict[Classes, Any] = {}  # what has been worked out for each list of classes
+
+    @property
+    def _inner(self) -> Any:
+        """The model, less a user's wrapper."""
+        return self.model
 
     @abstractmethod
     def _logits(self, inputs: dict[str, Any], classes: Classes) -> Tensor: ...
@@ -46,23 +56,36 @@ class _Classifying(LocalVictim):
     def prompt(self, question: Question) -> str:
         return ""
 
-    def facing(self, encoder: Encoder, keep_size: bool, photo: Image.Image) -> LocalVictim:
+    def checked_against(self, encoder: Encoder, keep_size: bool, photo: Image.Image) -> LocalVictim:
         self._memory = {}  # the model may have been trained since
-        return super().facing(encoder, keep_size, photo)
+        return super().checked_against(encoder, keep_size, photo)
 
     def answer(self, images: list[Image.Image], questions: Sequence[Question], max_new_tokens: int) -> Sequence[str]:
         classes = self._classes(questions)
-        names, rows = self._names(classes), [self._inputs(image) for image in images]
-        with torch.no_grad(), borrowed(self.model):
-            inputs = self._on_device({name: torch.cat([row[name] for row in rows]) for name in rows[0]})
-            return [names[index] for index in self._logits(inputs, classes).argmax(1).tolist()]
+        with torch.no_grad(), self.holding_model():
+            logits = self._batched_logits([self._inputs(image) for image in images], classes)
+        return [self._names(classes)[index] for index in logits.argmax(1).tolist()]
 
     def loss(self, photo: Tensor, questions: Sequence[Question]) -> Tensor:
         classes = self._classes(questions)
         labels = [self._names(classes).index(question.references[0]) for question in questions]
-        with borrowed(self.model):
-            logits = self._logits(self._on_device(self._differentiable_inputs(photo)), classes)
-        return -logits[0].float().log_softmax(0)[labels].mean().to(photo.device)
+        return -self.logits([photo], classes)[0].float().log_softmax(0)[labels].mean().to(photo.device)
+
+    def logits(self, photos: Sequence[Tensor], classes: Classes = ()) -> Tensor:
+        """Differentiable, for (1, 3, H, W) photos in [0, 1]. Only a zero-shot model needs the classes."""
+        with self.holding_model():
+            return self._batched_logits([self._differentiable_inputs(photo) for photo in photos], classes)
+
+    def answer_tokens(self, question: Question, answer: str, ends: bool) -> list[Tokens]:
+        return [(index,) for index, name in enumerate(self._names(question.options)) if name == answer]
+
+    def answer_text(self, question: Question, tokens: Tokens) -> str:
+        return self._names(question.options)[tokens[0]]
+
+    def next_logits(
+        self, photos: Sequence[Tensor], questions: Sequence[Question], starts: Sequence[Sequence[Tokens]]
+    ) -> list[list[Tensor]]:
+        return [[row] for row in self.logits(photos, self._classes(questions)).split(1)]
 
     def pixel_values(self, image: Image.Image) -> Tensor:
         return self._inputs(image)["pixel_values"]
@@ -76,8 +99,16 @@ class _Classifying(LocalVictim):
             )
         return classes
 
+    def _batched_logits(self, rows: list[dict[str, Any]], classes: Classes) -> Tensor:
+        """A wrapper that resizes gets photos of many sizes."""
+        runs = [list(run) for _, run in groupby(rows, lambda row: row["pixel_values"].shape)]
+        batches = ({name: torch.cat([row[name] for row in run]) for name in run[0]} for run in runs)
+        return torch.cat([self._logits(self._on_device(batch), classes) for batch in batches])
+
     def _inputs(self, image: Image.Image) -> dict[str, Any]:
         size = (image.height, image.width)
+        if self._takes_as_is(size):
+            return {"pixel_values": to_tensor(image)[None]}
         if self.processor is not None:
             return dict(image_processor_of(self._processor_for(size))([image], return_tensors="pt"))
         transform, only_normalises = self._transform(size)
@@ -85,22 +116,45 @@ class _Classifying(LocalVictim):
 
     def _differentiable_inputs(self, photo: Tensor) -> dict[str, Any]:
         size = (photo.shape[2], photo.shape[3])
-        if self.processor is not None:
-            return differentiable(self._processor_for(size), photo)
-        smooth = self._transform(size)[0](photo[0])[None]
+        if self._takes_as_is(size):
+            smooth = photo
+        elif self.processor is not None:
+            return differentiable(self._processor_for(size), photo, is_rounded())
+        else:
+            with torch.autocast(photo.device.type, enabled=False):
+                smooth = self._transform(size)[0](photo[0])[None]
+        if not is_rounded():
+            return {"pixel_values": smooth}
         exact = self.pixel_values(to_pillow(nearest_levels(photo[0]))).to(smooth)
         return {"pixel_values": exact + (smooth - smooth.detach())}
 
+    def _takes_as_is(self, size: tuple[int, int]) -> bool:
+        """Whether the model is a wrapper that needs such a photo neither resized nor cropped."""
+        if (inner := self._inner) is self.model:
+            return False
+        own = _timm_transform(inner)[0] if is_timm(inner) else processor_size(image_processor_of(self.processor))
+        if "resizes" not in self._memory:
+            with self.holding_model():
+                self._memory["resizes"] = resizes(self.model, inner, own or size)
+        return self._memory["resizes"] or (not self.keep_size and size == own)
+
+    def _processor_for(self, size: tuple[int, int]) -> Any:
+        processor = super()._processor_for(size)
+        return processor if self._inner is self.model else configured(processor, {"do_normalize": False})
+
     def _transform(self, size: tuple[int, int]) -> tuple[Any, bool]:
         """timm's or open_clip's own, which takes a Pillow image or a tensor; and whether it only normalises."""
-        own_size, transform = (_timm_transform if _is_timm(self.model) else _open_clip_transform)(self.model)
-        if not self.keep_size and size == own_size:
+        inner = self._inner
+        own_size, transform = (_timm_transform if is_timm(inner) else _open_clip_transform)(inner)
+        if inner is not self.model:
+            del transform.transforms[-1]  # a wrapper normalises by itself
+        elif not self.keep_size and size == own_size:
             return transform.transforms[-1], True
         return transform, False
 
 
 class ClassifierVictim(_Classifying):
-    """A timm or transformers classifier. It answers with its top class, among all that it knows.
+    """A timm or transformers classifier, or your own module around one. It answers with its top class of all.
 
     Arguments:
         processor: a transformers model's image processor, if not the stock one.
@@ -109,21 +163,36 @@ class ClassifierVictim(_Classifying):
 
     def __init__(self, model: Any, processor: Any = None, labels: Sequence[str] | None = None) -> None:
         if not is_classifier(model):
-            raise TypeError(f"{type(model).__name__} is no timm or transformers image classifier.")
-        super().__init__(model, processor)
+            raise TypeError(f"{type(model).__name__} is no timm or transformers image classifier, nor holds just one.")
+        super().__init__(without_parallel(model), processor)
         self.labels = None if labels is None else list(labels)
-        if labels is not None and len(labels) != (count := len(outputs_of(model))):
-            raise ValueError(f"{type(model).__name__} has {count} outputs, and there are {len(labels)} labels.")
+        if self._inner is self.model:  # a wrapper's outputs are counted when it runs
+            self._check_outputs(len(outputs_of(self.model)))
+
+    @property
+    def _inner(self) -> Any:
+        return classifier_in(self.model)
 
     def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "config": described(getattr(self.model, "pretrained_cfg", None))}
+        return {**super().identity(), "config": described(getattr(self._inner, "pretrained_cfg", None))}
 
     def _logits(self, inputs: dict[str, Any], classes: Classes) -> Tensor:
-        return self.model(inputs["pixel_values"]) if _is_timm(self.model) else self.model(**inputs).logits
+        by_name = self.processor is not None and self._inner is self.model
+        output = self.model(**inputs) if by_name else self.model(inputs["pixel_values"])
+        logits = getattr(output, "logits", output)
+        if classes and logits.shape[1] != len(self._names(classes)):
+            self._check_outputs(logits.shape[1])
+            raise ValueError(f"{type(self.model).__name__} changes its classifier's outputs; name them with labels=.")
+        return logits
+
+    def _check_outputs(self, count: int) -> None:
+        if self.labels is not None and len(self.labels) != count:
+            name = type(self.model).__name__
+            raise ValueError(f"{name} has {count} outputs, and there are {len(self.labels)} labels.")
 
     def _names(self, classes: Classes) -> list[str]:
         if classes not in self._memory:
-            outputs = outputs_of(self.model) if self.labels is None else list(map(Output, self.labels))
+            outputs = outputs_of(self._inner) if self.labels is None else list(map(Output, self.labels))
             named = dict(zip(match_classes(classes, outputs, type(self.model).__name__), classes, strict=True))
             self._memory[classes] = [
                 named.get(index, f"{output.label or index} (not among the classes)")
@@ -197,20 +266,12 @@ class ZeroShotVictim(_Classifying):
 
 
 def is_classifier(model: nn.Module) -> bool:
-    if _is_timm(model):
-        return bool(getattr(model, "num_classes", 0))
-    with suppress(AttributeError):
-        model = model.get_base_model()  # type: ignore[operator]
-    return any("ForImageClassification" in kind.__name__ for kind in type(model).__mro__)
+    return classifier_in(model) is not None
 
 
 def is_zero_shot(model: nn.Module) -> bool:
     both = _is_open_clip(model) or (hasattr(model, "get_text_features") and hasattr(model, "get_image_features"))
     return both and hasattr(model, "logit_scale")
-
-
-def _is_timm(model: nn.Module) -> bool:
-    return hasattr(model, "pretrained_cfg")
 
 
 def _is_open_clip(model: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """How each family of transformers models is asked, by its documented call."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,21 @@ def dialect_of(model: Any) -> Dialect:
 
 def is_encoder_decoder(model: Any) -> bool:
     return bool(getattr(model, "language_model", model).config.is_encoder_decoder or model.config.is_encoder_decoder)
+
+
+def thinking_off(processor: Any) -> dict[str, bool]:
+    """The switches by which the chat template, if it has any, asks for an answer with no reasoning."""
+    found = re.findall(r"\benable_thinking\b|(?<![.\w])thinking(?= is (?:not )?defined)", str(processor.chat_template))
+    return dict.fromkeys(sorted(found), False)
+
+
+def end_tokens(model: Any) -> list[int]:
+    """Those at which `generate` stops."""
+    if model.config.model_type == "blip":
+        return [model.config.text_config.sep_token_id]
+    writer = model.language_model if hasattr(getattr(model, "language_model", None), "generate") else model
+    stated = writer.generation_config.eos_token_id
+    return [stated] if isinstance(stated, int) else list(stated or ())
 
 
 def answer_start(model: Any, prompt_length: int) -> int:

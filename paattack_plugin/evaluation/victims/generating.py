@@ -1,7 +1,7 @@
 """transformers' vision-language models as victims."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import takewhile
@@ -11,18 +11,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ...execution.borrowing import borrowed
 from ...execution.cpu_kernels import CpuKernels
 from ...images import content_hash, nearest_levels, to_pillow
 from ...optional import require
 from ...preprocessing.processors import differentiable
+from ...preprocessing.rounding import is_rounded
 from ..tasks import Question
 from .batching import collate, for_one_image
-from .dialects import BLIP_VQA, answer_start, dialect_of, is_encoder_decoder
+from .dialects import BLIP_VQA, answer_start, dialect_of, end_tokens, is_encoder_decoder, thinking_off
 from .identity import version_1_digest
 from .local import LocalVictim, stock_processor, whole_processor
-from .teacher_forcing import Tokens, cross_entropy, spellings
-from .vision_cache import each_image_encoded_once, sum_over_one_image
+from .teacher_forcing import Tokens, cross_entropy, forced_logits, spellings
+from .vision_cache import each_image_encoded_once, equal_batches_encoded_once, sum_over_one_image
 
 # A checkpoint's own settings apply even without sampling, unless each is turned off.
 _NO_PENALTIES = {
@@ -43,12 +43,17 @@ class TransformersVictim(LocalVictim):
     """
 
     _memory: dict[str, Any] | None = None  # by image, the processor that holds its pixel values
+    _unused_in_answering = ("forward", "pixel_values")
 
     def __init__(self, model: Any, processor: Any = None) -> None:
         if not hasattr(model, "generate"):
             raise TypeError(f"{type(model).__name__} writes no text; name a vision-language model as the victim.")
         self.model = model
         self.processor = whole_processor(model, processor)
+
+    def identity(self) -> dict[str, Any]:
+        switches = thinking_off(self.processor)
+        return super().identity() | ({"template": switches} if switches else {})
 
     def prompt(self, question: Question) -> str:
         return dialect_of(self.model).prompt(question, type(self.model).__name__)
@@ -64,7 +69,7 @@ class TransformersVictim(LocalVictim):
         for index, prompt in enumerate(prompts):
             batches[pads or len(self.processor.tokenizer(prompt)["input_ids"])].append(index)
         answers: dict[int, str] = {}
-        with torch.no_grad(), self.remembering(), borrowed(self.model):
+        with torch.no_grad(), self.caching_images(), self.holding_model():
             for batch in batches.values():
                 inputs = self._on_device(self.inputs([images[i] for i in batch], [prompts[i] for i in batch]))
                 with CpuKernels() if inputs["input_ids"].is_cpu else nullcontext():
@@ -88,7 +93,7 @@ class TransformersVictim(LocalVictim):
         return require("transformers", "vlm").BatchFeature(batch)
 
     @contextmanager
-    def remembering(self) -> Iterator[None]:
+    def caching_images(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self._memory is None and dialect_of(self.model).known:
                 self._memory = {}
@@ -126,20 +131,50 @@ class TransformersVictim(LocalVictim):
                 shares[self.prompt(question), spellings(question, reference)] += 1 / len(references) / len(questions)
         if not shares:
             raise ValueError("A white-box attack needs a reference answer for the image.")
-        image = to_pillow(nearest_levels(photo[0]))
-        processor = self._processor_for((image.height, image.width))
-        pixels = {k: v for k, v in differentiable(processor, photo).items() if getattr(v, "requires_grad", False)}
-        if photo.requires_grad and torch.is_grad_enabled() and not pixels:
-            raise TypeError(f"No gradient passes through {type(processor.image_processor).__name__}.")
-        processor = for_one_image(processor) if dialect_of(self.model).known else processor
+        inputs_for = self._differentiable_inputs(photo)
 
         def term(prompt: str, answers: tuple[str, ...], share: float) -> Tensor:
-            inputs = self._on_device({**self._processed(processor, [image], [prompt]), **pixels})
-            tokens = dict.fromkeys(self._tokens(prompt, answer) for answer in answers)
-            return share * cross_entropy(self.model, inputs, list(tokens))
+            inputs, tokens = inputs_for(prompt), dict.fromkeys(self._tokens(prompt, answer) for answer in answers)
+            return share * cross_entropy(lambda start: forced_logits(self.model, [inputs], [start], 0)[0], [*tokens])
 
-        with borrowed(self.model):
+        with self.holding_model():
             return sum_over_one_image(self.model, photo, (partial(term, *key, share) for key, share in shares.items()))
+
+    def answer_tokens(self, question: Question, answer: str, ends: bool) -> list[Tokens]:
+        tokens, last = self._tokens(self.prompt(question), answer), end_tokens(self.model)
+        return [(*tokens, end) for end in last] if ends and last else [tokens]
+
+    def answer_text(self, question: Question, tokens: Tokens) -> str:
+        return self.processor.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+
+    def next_logits(
+        self, photos: Sequence[Tensor], questions: Sequence[Question], starts: Sequence[Sequence[Tokens]]
+    ) -> list[list[Tensor]]:
+        """Questions with as many starts go together: one pass of the tower, and one of the language model a start."""
+        rows = [self._differentiable_inputs(p)(self.prompt(q)) for p, q in zip(photos, questions, strict=True)]
+        batches, pad = defaultdict(list), self.processor.tokenizer.pad_token_id or 0
+        for index, own in enumerate(starts):
+            batches[len(own) if dialect_of(self.model).known else index].append(index)
+        logits: list[list[Tensor]] = [[] for _ in rows]
+        with self.holding_model():
+            for batch in batches.values():
+                with equal_batches_encoded_once(self.model):
+                    for turn in zip(*(starts[index] for index in batch), strict=True):
+                        found = forced_logits(self.model, [rows[index] for index in batch], turn, pad)
+                        for index, each in zip(batch, found, strict=True):
+                            logits[index].append(each)
+        return logits
+
+    def _differentiable_inputs(self, photo: Tensor) -> Callable[[str], dict[str, Any]]:
+        """The model's inputs for any prompt about this photo."""
+        image = to_pillow(nearest_levels(photo[0]))
+        processor = self._processor_for((image.height, image.width))
+        outputs = differentiable(processor, photo, is_rounded())
+        pixels = {k: v for k, v in outputs.items() if isinstance(v, Tensor) and v.is_floating_point()}
+        if photo.requires_grad and torch.is_grad_enabled() and not any(v.requires_grad for v in pixels.values()):
+            raise TypeError(f"No gradient passes through {type(processor.image_processor).__name__}.")
+        processor = for_one_image(processor) if dialect_of(self.model).known else processor
+        return lambda prompt: self._on_device({**self._processed(processor, [image], [prompt]), **pixels})
 
     def _processed(self, processor: Any, images: list[Image.Image], prompts: list[str], **text_options: Any) -> Any:
         texts = [self._templated(prompt) for prompt in prompts]
@@ -162,7 +197,8 @@ class TransformersVictim(LocalVictim):
         turns = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
         if answer is not None:
             turns.append({"role": "assistant", "content": [{"type": "text", "text": answer}]})
-        return self.processor.apply_chat_template(turns, add_generation_prompt=answer is None, tokenize=False)
+        options = {"add_generation_prompt": answer is None, "tokenize": False, **thinking_off(self.processor)}
+        return self.processor.apply_chat_template(turns, **options)
 
     def _tokens(self, prompt: str, answer: str) -> Tokens:
         """The answer as it follows the prompt, with no end token: a model that only goes on talking is not wrong."""

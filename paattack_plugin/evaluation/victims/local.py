@@ -3,10 +3,10 @@
 import copy
 import inspect
 from abc import abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import torch
 from PIL import Image
 from torch import Tensor, nn
 
@@ -14,8 +14,10 @@ from ...encoders import Encoder, load_processor
 from ...files import name_hash
 from ...optional import require
 from ...preprocessing.processors import TILING_SWITCHES, configured, image_processor_of, processor_size
-from .base import Victim
+from ..tasks import Question
+from .base import Victim, placement
 from .identity import described, model_digest, processor_digest, runs_own_code
+from .teacher_forcing import Tokens
 
 
 class LocalVictim(Victim):
@@ -36,12 +38,27 @@ class LocalVictim(Victim):
             "processor": None if self.processor is None else processor_digest(self.processor),
         }
 
+    def answer_tokens(self, question: Question, answer: str, ends: bool) -> list[Tokens]:
+        """The sequences of outputs that give this answer; without `ends`, that begin with it."""
+        raise NotImplementedError
+
+    def answer_text(self, question: Question, tokens: Tokens) -> str:
+        """The inverse of `answer_tokens`."""
+        raise NotImplementedError
+
+    def next_logits(
+        self, photos: Sequence[Tensor], questions: Sequence[Question], starts: Sequence[Sequence[Tokens]]
+    ) -> list[list[Tensor]]:
+        """For each (1, 3, H, W) photo, and each start of an answer to its question: the differentiable logits
+        before each token of that start, and after the last."""
+        raise NotImplementedError
+
     def may_change_unseen(self) -> bool:
         processors = [self.processor, getattr(self.processor, "image_processor", None)]
         return runs_own_code(self, *self.model.modules(), *(each for each in processors if each is not None))
 
-    def facing(self, encoder: Encoder, keep_size: bool, photo: Image.Image) -> "LocalVictim":
-        if not self._has_tower_of(encoder):
+    def checked_against(self, encoder: Encoder, keep_size: bool, photo: Image.Image) -> "LocalVictim":
+        if not self.runs(encoder):
             return self
         victim = self
         if keep_size != self.keep_size:
@@ -50,15 +67,6 @@ class LocalVictim(Victim):
         name = getattr(self.model, "name_or_path", "") or type(self.model).__name__
         encoder.check_reads_as(photo, victim.pixel_values(photo), name)
         return victim
-
-    def _has_tower_of(self, encoder: Encoder) -> bool:
-        if self.model is encoder.model:
-            return True
-        try:
-            weights = Encoder(self.model, processor=self.processor).identity(weights=True).weights
-        except (TypeError, ValueError):  # a tower that cannot be attacked is not the attacked one
-            return False
-        return weights is not None and encoder.has_weights(weights)
 
     def _processor_for(self, size: tuple[int, int]) -> Any:
         """The processor for an image of this height and width."""
@@ -78,12 +86,6 @@ class LocalVictim(Victim):
             name: value.to(device, dtype if value.is_floating_point() else None) if isinstance(value, Tensor) else value
             for name, value in inputs.items()
         }
-
-
-def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
-    """Where inputs go, and their dtype. Where accelerate holds the weights, it moves the inputs on."""
-    device = next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
-    return device, next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
 
 
 def stock_processor(model: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,14 +68,31 @@ def _single_images(call: Call) -> Iterator[Call]:
         yield tree_map_only(Tensor, lambda tensor, row=index: tensor[row : row + 1], call)  # type: ignore[misc]
 
 
+@contextmanager
+def equal_batches_encoded_once(model: Any, keep: Callable[[Tensor], Tensor] = lambda output: output) -> Iterator[None]:
+    """A later pass over the same pixels shares the first one's graph, so they must come from the same photos."""
+    vision: nn.Module = model.get_encoder("image")
+    forward = vision.forward
+    passes: list[tuple[Call, Any]] = []
+
+    def encode(*args: Any, **kwargs: Any) -> Any:
+        inputs = _tensors((args, kwargs))
+        output = next((kept for call, kept in passes if _all_equal(inputs, _tensors(call))), None)
+        if output is None:
+            output = tree_map_only(Tensor, keep, forward(*args, **kwargs))
+            passes.append(((args, kwargs), output))
+        return tree_map(lambda leaf: leaf, output)  # the caller changes the container
+
+    # transformers gives the model itself when it knows of no tower.
+    with nullcontext() if vision is model else replaced_forward(vision, encode):
+        yield
+
+
 def sum_over_one_image(model: Any, photo: Tensor, terms: Iterable[Callable[[], Tensor]]) -> Tensor:
     """The sum of scalars that each run `model` on `photo`, with one pass of the tower, forward and back.
 
     Each term's gradient is taken as far as the tower at once, so only one language model's graph is ever held.
     """
-    vision: nn.Module = model.get_encoder("image")
-    forward = vision.forward
-    passes: list[tuple[Call, Any]] = []
     sources, cuts = ([photo], [photo]) if photo.requires_grad and torch.is_grad_enabled() else ([], [])
 
     def cut(tensor: Tensor) -> Tensor:
@@ -85,18 +102,8 @@ def sum_over_one_image(model: Any, photo: Tensor, terms: Iterable[Callable[[], T
         cuts.append(tensor.detach().requires_grad_())
         return cuts[-1]
 
-    def encode(*args: Any, **kwargs: Any) -> Any:
-        inputs = _tensors((args, kwargs))
-        output = next((kept for call, kept in passes if _all_equal(inputs, _tensors(call))), None)
-        if output is None:
-            output = tree_map_only(Tensor, cut, forward(*args, **kwargs))
-            passes.append(((args, kwargs), output))
-        return tree_map(lambda leaf: leaf, output)  # the caller changes the container
-
     values, totals = [], defaultdict[int, Any](int)
-    with ExitStack() as stack:
-        if vision is not model:  # which is what transformers gives when it knows of no tower
-            stack.enter_context(replaced_forward(vision, encode))
+    with equal_batches_encoded_once(model, cut):
         for term in terms:
             value = term()
             values.append(value.detach().to(photo.device))
