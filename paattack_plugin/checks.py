@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from numbers import Integral, Real
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # flags are checked before torch is imported
     import torch
@@ -18,6 +18,17 @@ def check_number(name: str, value: object) -> float:
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, not {value}.")
     return float(value)
+
+
+def check_positive(name: str, value: object) -> float:
+    if (number := check_number(name, value)) <= 0:
+        raise ValueError(f"{name} must be above 0; got {value}.")
+    return number
+
+
+def check_weight(name: str, value: object) -> None:
+    if check_number(name, value) < 0:
+        raise ValueError(f"{name} must not be negative; got {value}.")
 
 
 def check_pixel_amount(name: str, value: object) -> float:
@@ -43,6 +54,17 @@ def check_count(name: str, value: object, minimum: int = 1) -> int:
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {value}.")
     return int(value)
+
+
+def check_steps(name: str, value: object) -> None:
+    """A total, or one count a stage."""
+    counts = value if isinstance(value, Sequence) else [value]
+    if sum(check_count(name, count, minimum=0) for count in counts) == 0:
+        raise ValueError(f"{name} must add up to at least 1. For noise alone, use SignNoise.")
+
+
+def or_none(check: Callable[[str, Any], object]) -> Callable[[str, Any], object]:
+    return lambda name, value: value is None or check(name, value)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

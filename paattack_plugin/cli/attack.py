@@ -2,14 +2,16 @@
 
 import argparse
 
-from ..choices import ATTACK_NAMES
 from ..files import printable
+from ..options import ATTACK_NAMES, METHODS, expand
 from . import options
 
 
 def _reason_for_evaluate(attack: str) -> str | None:
-    reasons = {"apgd": "needs a task's answers", "vt": "needs a victim's captions", "standard": "is several attacks"}
-    return reasons.get(attack.partition("-")[0])
+    if len(expand([attack])) > 1:
+        return "is several attacks"
+    goal = METHODS[attack].goal
+    return f"needs {goal.value}" if goal.needs_labels else None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         shards.on_leader(lambda: clean_sizes(sources, arguments.keep_size, arguments.max_side))
         prototypes = options.read_prototypes(arguments, [arguments.attack])
         model = options.load_models(arguments, [arguments.model], vision_only=True)[arguments.model]
-        encoder = options.make_encoder(arguments, model, prototypes, may_answer=False)
+        encoder = options.make_encoder(arguments, model, prototypes, may_answer=False, defence=arguments.defence)
         failed = attack_files(
             make_attack(arguments.attack, encoder, prototypes, eps=arguments.eps, **options.attack_options(arguments)),
             sources,
@@ -56,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
             max_side=arguments.max_side,
             source_folder=images,
             figures=arguments.figures,
-            model_name=arguments.model,
+            model_name=options.attacked_model_name(arguments),
         )
     done, budget = len(sources) - len(failed), f"{round(arguments.eps * 255)}/255"
     return options.finish(f"{done} of {len(sources)} images are attacked at {budget} in {printable(out)}", failed)

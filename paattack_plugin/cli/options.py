@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
-from collections.abc import Callable, Sequence
-from decimal import Decimal
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..checks import check_count, check_number, check_pixel_amount, whole_levels
-from ..choices import PRECISIONS, SELECTIONS, TOKEN_WEIGHTS, ignored_options, needs_prototypes, parse_model_name
+from ..defence_names import DEFENCE_EXAMPLES, parse_defence_name
+from ..goals import Goal
+from ..options import METHODS, OPTIONS, RUN_OPTIONS, checked_model_name, expand, ignored_options, needs_prototypes
+from ..parsing import parse_budget, parse_count, parse_processor_setting
 
 if TYPE_CHECKING:
     from torch import nn
@@ -21,12 +21,7 @@ if TYPE_CHECKING:
     from ..prototypes import Prototypes
 
 T = TypeVar("T")
-_ATTACK_OPTIONS = (
-    *("steps", "alpha", "random_start", "precision", "batch_size", "seed", "compile", "words", "surrogates", "target"),
-    *("guidance_weight", "temperature", "attention_layer", "token_weights", "selection"),
-)
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_FLAGS = {"random_start": "--no-random-start", "surrogates": "--surrogate"}
+_FLAGS = {name: option.flag for name, option in OPTIONS.items() if option.flag}
 
 
 def _flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -41,60 +36,37 @@ def _flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
     return parse_flag
 
 
-def _fraction(text: str) -> float:
-    numerator, slash, denominator = text.partition("/")
-    try:
-        return check_number("it", float(numerator) / float(denominator if slash else 1))
-    except (ValueError, ZeroDivisionError):
-        raise ValueError(f"{text!r} is not a number; write it like 4/255 or 0.0157.") from None
+def _defence_name(text: str) -> str:
+    return "{}:{}".format(*parse_defence_name(text))
 
 
-def _positive(text: str) -> float:
-    if (value := _fraction(text)) <= 0:
-        raise ValueError(f"it must be above 0, not {text}.")
+budget = _flag_type(parse_budget)
+count = _flag_type(parse_count)
+model_name = _flag_type(checked_model_name)
+
+
+class _OneModel(argparse.Action):
+    """argparse would keep the last, and a user who meant a comparison would get one model's figures."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        if namespace.model is not None:
+            raise argparse.ArgumentError(self, "it is given twice; run the command once for each model.")
+        namespace.model = values
+
+
+def _add_options(add: Callable[..., Any], names: Iterable[str]) -> None:
+    for name in names:
+        option = OPTIONS[name]
+        typed = {"type": _flag_type(partial(_checked_value, name))} if option.parse else {}
+        add(option.flag, dest=name, default=None, help=option.help, **typed, **option.form)
+
+
+def _checked_value(name: str, text: str) -> Any:
+    option = OPTIONS[name]
+    value = option.parse(text) if option.parse else text
+    if option.check:
+        option.check(name, value)
     return value
-
-
-def _whole(text: str, minimum: int = 1) -> int:
-    if not text.strip().removeprefix("-").isdecimal():
-        raise ValueError(f"{text!r} is not a whole number.")
-    return check_count("it", int(text), minimum)
-
-
-def _weight(text: str) -> float:
-    return _fraction(text) and _positive(text)
-
-
-def _budget(text: str) -> float:
-    """Whole 8-bit levels. 0.031 is how people write 8/255, though it is a little less."""
-    eps = check_pixel_amount("eps", _fraction(text))
-    digits = 0 if "/" in text else -int(Decimal(text).as_tuple().exponent)
-    if digits >= 3 and round(nearest := round(eps * 255) / 255, digits) == eps:
-        eps = nearest
-    return whole_levels(eps) / 255
-
-
-def _steps(text: str) -> int | tuple[int, ...]:
-    """As in Python, 6 is a total, and 6, is one stage."""
-    return tuple(map(_whole, text.removesuffix(",").split(","))) if "," in text else _whole(text)
-
-
-def _processor_setting(text: str) -> tuple[str, Any]:
-    key, _, value = (part.strip() for part in text.partition("="))
-    if not (key and value):
-        raise ValueError(f"write KEY=VALUE, such as do_image_splitting=false, not {text!r}.")
-    try:
-        return key, json.loads(_PYTHON_WORDS.get(value, value))
-    except ValueError:
-        raise ValueError(
-            f"{value!r} is not JSON. Write false, 512, '\"text\"' or '{{\"longest_edge\": 512}}'."
-        ) from None
-
-
-budget = _flag_type(_budget)
-count = _flag_type(_whole)
-seed = _flag_type(partial(_whole, minimum=0))
-model_name = _flag_type(lambda text: ":".join(parse_model_name(text)))
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, images_optional: bool = False) -> None:
@@ -110,6 +82,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, images_optional: bool =
         "--model",
         required=True,
         type=model_name,
+        action=_OneModel,
         help="timm:NAME, hf:ID_OR_FOLDER, open_clip:ARCH/TAG or open_clip:hf-hub:ID",
     )
     add(
@@ -120,16 +93,15 @@ def add_model_arguments(parser: argparse.ArgumentParser, images_optional: bool =
     add_processor_argument(add)
     add("--feature-layer", type=int, help="an index into hidden_states (default: what the model reads)")
     add("--device", help="default: a GPU if there is one")
-    add("--precision", choices=PRECISIONS, default="auto")
-    add("--batch-size", type=count, help="images encoded together (default: suits the device)")
-    add("--seed", type=seed, default=0, help="default: 0")
+    _add_options(add, RUN_OPTIONS)
+    parser.set_defaults(precision="auto", seed=0)
     parser.add_argument("--figures", action="store_true", help="also draw the run's figures")
 
 
 def add_processor_argument(add: Callable[..., Any]) -> None:
     add(
         "--processor",
-        type=_flag_type(_processor_setting),
+        type=_flag_type(parse_processor_setting),
         action="append",
         default=[],
         metavar="KEY=VALUE",
@@ -150,32 +122,16 @@ def add_size_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_attack_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the same command resumes here")
-    parser.add_argument("--prototypes", type=Path, metavar="FILE", help="needed by the pa and centroid attacks")
+    parser.add_argument(
+        "--defence",
+        type=_flag_type(_defence_name),
+        action="append",
+        metavar="NAME:VALUE",
+        help=f"what the deployed model does to a photo first: {DEFENCE_EXAMPLES}; repeatable, in order",
+    )
     add_size_arguments(parser)
     add = parser.add_argument_group("attack options (default: each attack's own)").add_argument
-    add("--steps", type=_flag_type(_steps), help="a total (150), or one count a stage (50,100 or 150,)")
-    add(
-        "--alpha",
-        type=_flag_type(lambda text: check_pixel_amount("alpha", _positive(text))),
-        help="the step size: 1/255",
-    )
-    add("--no-random-start", dest="random_start", action="store_false", default=None)
-    add("--guidance-weight", type=_flag_type(_weight), help="lambda")
-    add("--temperature", type=_flag_type(_positive), help="T: 1/20")
-    add("--attention-layer", type=int)
-    add("--token-weights", choices=TOKEN_WEIGHTS)
-    add("--selection", choices=SELECTIONS)
-    add("--words", nargs="+", help="mix makes CLIP prefer the first of these to the others")
-    add(
-        "--surrogate",
-        dest="surrogates",
-        type=model_name,
-        action="append",
-        metavar="MODEL",
-        help="a further encoder for m-attack; repeatable",
-    )
-    add("--target", type=Path, metavar="IMAGE", help="the image that m-attack pulls toward")
-    add("--compile", action="store_true", default=None, help="run the encoder's blocks under torch.compile")
+    _add_options(add, [name for name in _FLAGS if name not in RUN_OPTIONS])
 
 
 def check_folder(images: Path) -> None:
@@ -187,11 +143,11 @@ def check_attack_flags(arguments: argparse.Namespace, attacks: Sequence[str]) ->
     """Refuse a flag that is missing, or that none of `attacks` would use."""
     if arguments.prototypes is None and (needy := [name for name in attacks if needs_prototypes(name)]):
         raise ValueError(f"{needy[0]} needs --prototypes FILE; build one with `paattack prototypes`.")
-    if arguments.target is None and (targeted := [name for name in attacks if name.startswith("m-attack")]):
+    targeted = [name for name in expand(attacks) if METHODS[name].goal is Goal.TARGET]
+    if targeted and arguments.target is None:
         raise ValueError(f"{targeted[0]} needs --target IMAGE, the image to imitate.")
-    given = [*_given_options(arguments), *(["prototypes"] if arguments.prototypes else [])]
-    if ignored := ignored_options(attacks, given):
-        flags = ", ".join(_FLAGS.get(name, f"--{name.replace('_', '-')}") for name in ignored)
+    if ignored := ignored_options(attacks, _given_options(arguments)):
+        flags = ", ".join(_FLAGS[name] for name in ignored)
         raise ValueError(f"{flags} would have no effect on {', '.join(attacks)}; leave it out.")
 
 
@@ -202,6 +158,7 @@ def attack_options(arguments: argparse.Namespace) -> dict[str, Any]:
     from ..runs import shards
 
     given = _given_options(arguments)
+    given.pop("prototypes", None)  # read_prototypes gives these
     if "target" in given:
         given["target"] = read_image(given["target"])
     if "surrogates" in given:
@@ -211,7 +168,7 @@ def attack_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _given_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in _ATTACK_OPTIONS if (value := getattr(arguments, name)) is not None}
+    return {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
 
 
 def read_prototypes(arguments: argparse.Namespace, attacks: Sequence[str]) -> Prototypes | None:
@@ -219,6 +176,11 @@ def read_prototypes(arguments: argparse.Namespace, attacks: Sequence[str]) -> Pr
 
     check_attack_flags(arguments, attacks)
     return arguments.prototypes and Prototypes.load(arguments.prototypes)
+
+
+def attacked_model_name(arguments: argparse.Namespace) -> str:
+    """As tables and records show it."""
+    return " + ".join(filter(None, [arguments.model, arguments.victim_encoder]))
 
 
 def load_models(arguments: argparse.Namespace, names: Sequence[str], vision_only: bool = False) -> dict[str, nn.Module]:
@@ -236,14 +198,19 @@ def load_models(arguments: argparse.Namespace, names: Sequence[str], vision_only
 
 
 def make_encoder(
-    arguments: argparse.Namespace, model: nn.Module, prototypes: Prototypes | None = None, may_answer: bool = True
+    arguments: argparse.Namespace,
+    model: nn.Module,
+    prototypes: Prototypes | None = None,
+    may_answer: bool = True,
+    defence: Sequence[str] | None = None,
 ) -> Encoder:
     """With the --processor settings. If the model `may_answer`, `encoder.processor` is the one for that too."""
     from ..encoders import Encoder, load_processor
 
     needed = arguments.processor or (may_answer and hasattr(model, "generate"))
     processor = load_processor(model, dict(arguments.processor)) if needed else None
-    encoder = Encoder(model, arguments.feature_layer, processor=processor)
+    defended: dict[str, Any] = {"defence": defence} if defence else {}
+    encoder = Encoder(model, arguments.feature_layer, processor=processor, **defended)
     if prototypes is not None:
         prototypes.check_fits(encoder, weights=True)
     return encoder

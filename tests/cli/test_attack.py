@@ -39,6 +39,10 @@ def command(photos, out, llava_name, prototype_file):
     return ["attack", photos, "--model", llava_name, "--prototypes", prototype_file, "--steps", "2,3", "--out", out]
 
 
+def with_model(command, model):
+    return [*command[:3], model, *command[4:]]
+
+
 def manifest(out):
     return {row["source"]: row for row in map(json.loads, (out / "manifest.jsonl").read_text().splitlines())}
 
@@ -114,7 +118,7 @@ def test_the_size_of_the_files(paattack, command, out, flags, shape):
 
 def test_a_photo_past_the_limit_is_refused_from_its_header(paattack, command, photos, out):
     Image.new("1", (6000, 5000)).save(photos / "large.png")
-    status, _, errors = paattack(*command, "--model", "timm:absent")
+    status, _, errors = paattack(*with_model(command, "timm:absent"))
     assert status == 2
     assert "large.png (6000 x 5000)" in errors
     assert "--max-side" in errors
@@ -183,7 +187,7 @@ def test_a_second_source_folder_is_refused_but_a_moved_one_resumes(paattack, com
 def test_a_second_command_is_refused_while_the_first_holds_the_folder(paattack, command, out):
     with locked(out), ThreadPoolExecutor() as elsewhere:
         (in_progress := out / ".paattack-1.partial").touch()
-        status, _, errors = elsewhere.submit(paattack, *command, "--model", "timm:absent").result()
+        status, _, errors = elsewhere.submit(paattack, *with_model(command, "timm:absent")).result()
     assert status == 2
     assert "Another paattack command" in errors
     assert in_progress.exists()
@@ -285,13 +289,19 @@ def test_inputs_are_safe(paattack, command, photos):
         (["--attack", "veattack", "--temperature", "1"], "--temperature, --prototypes would have no effect"),
         (["--attack", "noise", "--no-random-start"], "--steps, --no-random-start"),
         (["--attack", "apgd"], "paattack evaluate"),
+        (["--attack", "auto"], "needs a task's questions"),
+        (["--attack", "vt-fast"], "needs a victim's captions"),
+        (["--attack", "standard"], "is several attacks"),
         (["--attack", "m-attack"], "--target"),
+        (["--model", "timm:other"], "--model: it is given twice"),
+        (["--defence", "jpeg:75", "--defence", "jpg:75"], "There is no defence 'jpg:75'"),
+        (["--defence", "noise:8"], "as in noise:0.03"),
         (["--processor", "do_pad"], "KEY=VALUE"),
         (["--processor", "do_pad=no"], "Write false"),
     ],
 )
 def test_mistakes_get_one_line_before_any_model_loads(paattack, command, out, flags, message):
-    status, _, errors = paattack(*command, "--model", "timm:absent", *flags)
+    status, _, errors = paattack(*with_model(command, "timm:absent"), *flags)
     assert status == 2
     assert message in errors
     assert errors.count("\n") == 1
@@ -304,7 +314,7 @@ def test_empty_folder_is_refused_before_the_model_loads(paattack, tmp_path):
 
 
 def test_prototypes_of_other_weights_are_refused(paattack, command, tmp_path):
-    status, _, errors = paattack(*command, "--model", tiny.save_llava(tmp_path / "other", seed=1))
+    status, _, errors = paattack(*with_model(command, tiny.save_llava(tmp_path / "other", seed=1)))
     assert status == 2
     assert "weights (fingerprint" in errors
 
