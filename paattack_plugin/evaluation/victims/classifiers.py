@@ -1,5 +1,6 @@
 """Image classifiers, trained or zero-shot, as victims that answer with a class's name."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
@@ -10,7 +11,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from ...defences import drawn
 from ...encoders import Encoder
+from ...gradients import with_gradient
 from ...images import nearest_levels, to_pillow, to_tensor
 from ...optional import require
 from ...preprocessing.processors import configured, differentiable, image_processor_of, processor_size
@@ -36,7 +39,9 @@ class _Classifying(LocalVictim):
     def __init__(self, model: Any, processor: Any) -> None:
         self.model = model
         self._memory: dict[Classes | str, Any] = {}  # what has been worked out, mostly for each list of classes
-        if not is_timm(inner := self._inner) and not _is_open_clip(inner):
+        inner = self._inner
+        is_wrapper_alone = inner is not model and processor is None and not getattr(inner, "name_or_path", "")
+        if not (is_timm(inner) or _is_open_clip(inner) or is_wrapper_alone):
             self.processor = (
                 whole_processor(inner, processor) if is_zero_shot(inner) else processor or stock_processor(inner)
             )
@@ -126,12 +131,14 @@ class _Classifying(LocalVictim):
         if not is_rounded():
             return {"pixel_values": smooth}
         exact = self.pixel_values(to_pillow(nearest_levels(photo[0]))).to(smooth)
-        return {"pixel_values": exact + (smooth - smooth.detach())}
+        return {"pixel_values": with_gradient(exact, smooth)}
 
     def _takes_as_is(self, size: tuple[int, int]) -> bool:
         """Whether the model is a wrapper that needs such a photo neither resized nor cropped."""
         if (inner := self._inner) is self.model:
             return False
+        if self.processor is None and not is_timm(inner):  # nothing says how to resize for it
+            return True
         own = _timm_transform(inner)[0] if is_timm(inner) else processor_size(image_processor_of(self.processor))
         if "resizes" not in self._memory:
             with self.holding_model():
@@ -172,6 +179,13 @@ class ClassifierVictim(_Classifying):
     @property
     def _inner(self) -> Any:
         return classifier_in(self.model)
+
+    def numbered(self, photo: Tensor) -> "ClassifierVictim":
+        """A copy that calls each class by its index. They are counted on `photo`."""
+        victim = copy.copy(self)
+        with torch.no_grad(), drawn(0):
+            victim.labels, victim._memory = list(map(str, range(self.logits([photo]).shape[1]))), {}
+        return victim
 
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "config": described(getattr(self._inner, "pretrained_cfg", None))}

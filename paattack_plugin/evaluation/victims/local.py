@@ -38,6 +38,12 @@ class LocalVictim(Victim):
             "processor": None if self.processor is None else processor_digest(self.processor),
         }
 
+    @property
+    def gives_logits(self) -> bool:
+        """Whether the next three methods describe the function in `loss`, which a subclass may have changed."""
+        author = next(each for each in (self, *type(self).__mro__) if "loss" in vars(each))
+        return "next_logits" in vars(author)
+
     def answer_tokens(self, question: Question, answer: str, ends: bool) -> list[Tokens]:
         """The sequences of outputs that give this answer; without `ends`, that begin with it."""
         raise NotImplementedError

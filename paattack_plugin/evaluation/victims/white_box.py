@@ -9,7 +9,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ...attacks.randomness import private_generators, uniform_noise
+from ...attacks.randomness import uniform_noise
+from ...defences import drawn
 from ...execution.soundness import check_gradients_pass
 from ...images import nearest_levels, to_pillow, to_tensor
 from ..tasks import Question
@@ -35,13 +36,13 @@ def check_loss_follows_answers(victim: "Victim", image: Image.Image, question: Q
         losses[:] = [victim.loss(photo, [question])]
 
     with torch.enable_grad():
-        in_loss = _received(lose, device, _first_readers())
+        in_loss = _received(lose, _first_readers())
         if not losses[0].requires_grad or torch.autograd.grad(losses[0], photo, allow_unused=True)[0] is None:
             raise TypeError(f"No gradient reaches the image from {name}'s loss: it detaches it, or runs under no_grad.")
         if isinstance(victim.model, nn.Module):
             check_gradients_pass(victim.model.modules(), device)
-        again = _received(lose, device, lambda module, _: module in in_loss)
-    answering = _received(lambda: victim.answer([to_pillow(levels[0])], [question], 1), device, lambda m, _: m in again)
+        again = _received(lose, lambda module, _: module in in_loss)
+    answering = _received(lambda: victim.answer([to_pillow(levels[0])], [question], 1), lambda m, _: m in again)
     tables = [module for module in again if isinstance(module, nn.Embedding)]
     for reader in again.keys() - tables:
         seen = answering.get(reader, [])
@@ -73,7 +74,7 @@ def _first_readers() -> Callable[[nn.Module, Tensor], bool]:
     return chooses
 
 
-def _received(run: Callable[[], Any], device: torch.device, chooses: Callable[[nn.Module, Tensor], bool]) -> Received:
+def _received(run: Callable[[], Any], chooses: Callable[[nn.Module, Tensor], bool]) -> Received:
     """The hook is on every module, since a victim need not say which it runs."""
     received = defaultdict(list)
 
@@ -83,7 +84,7 @@ def _received(run: Callable[[], Any], device: torch.device, chooses: Callable[[n
 
     with (
         torch.compiler.set_stance("force_eager"),
-        private_generators(0, device),
+        drawn(0),
         register_module_forward_pre_hook(record),
     ):
         run()
