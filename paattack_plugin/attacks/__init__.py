@@ -1,4 +1,4 @@
-from ..choices import ATTACK_NAMES, expand, ignored_options, needs_prototypes
+from ..options import ATTACK_NAMES, expand, ignored_options, needs_prototypes
 from .apgd import WhiteBoxAPGD
 from .attackvlm import AttackVLM
 from .base import EncoderAttack

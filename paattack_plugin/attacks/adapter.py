@@ -41,6 +41,10 @@ class AttackOnEncoder(Attack):
         normalization = self.input_normalization
         return images.float() if normalization is None else normalization.undo(images.float())
 
+    def targets(self, images: Tensor, labels: Any) -> Any:
+        """What a targeted mode aims each image at."""
+        return self.get_target_label(images, labels)
+
     def range_remedy(self) -> str:
         if self.input_normalization is not None:
             return "That is after undoing the mean and std given to set_normalization_used; check them."

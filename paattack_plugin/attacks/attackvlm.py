@@ -1,12 +1,12 @@
-from torch import Tensor
-
-from ..encoders import Encoder
-from .base import EncoderAttack
-from .cosine import ViewObjective, mean_along, unit
+from ..encoders import Session
+from ..encoders.session import Reader
+from .drift import DriftAttack
 
 
-class AttackVLM(EncoderAttack):
+class AttackVLM(DriftAttack):
     """The paper's AttackVLM-ii: lowers the cosine of the class or pooled embedding to the clean one."""
 
-    def objective(self, encoder: Encoder, clean: Tensor) -> ViewObjective:
-        return ViewObjective(encoder.view_embeddings, mean_along, -unit(encoder.view_embeddings(clean)))
+    mixes_sizes = True
+
+    def reader(self, session: Session) -> Reader:
+        return session.view_embeddings

@@ -1,7 +1,7 @@
 """The torchattacks base of every attack here: it checks the input and enforces eps for all of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..budget import check_holds_budget, project
-from ..checks import check_batch, check_choice, check_count, check_pixel_amount, check_pixel_range
-from ..choices import PRECISIONS
-from ..encoders import Encoder
-from ..execution.borrowing import module_modes
+from ..checks import check_batch, check_count, check_pixel_range
+from ..encoders import Encoder, Session
 from ..execution.compiling import CompiledBlocks
 from ..goals import Goal
-from ..optimization import MomentumRule, Objective, SignRule, StepRule, ascend
+from ..optimization import DRAWS, MomentumRule, Objective, OverDraws, SignRule, StepRule, ascend
 from ..optimization.rules import Course
+from ..options import BASE_OPTIONS, check_values, deciding_values
+from ..photos import from_stacks, rows_of
 from .datasets import SavesDatasets
 from .randomness import private_generators, uniform_noise
 from .result import AttackResult
@@ -43,11 +43,13 @@ class EncoderAttack(SavesDatasets):
         seed: makes each image's start repeatable. None uses torch's global generator.
         progress: show a progress bar.
         compile: run the encoder's blocks under torch.compile.
+        draws: gradients a step, each at a new draw, where a defence or the model is random.
         step_rule: None for plain sign steps. `fast` and `strong` set it.
     """
 
     default_steps = 100
     goal = Goal.NOTHING  # with one that needs labels, a subclass supplies `labelled_objective`
+    mixes_sizes = False  # True, in the class itself, if its objective reads photos only through the session
 
     def __init__(
         self,
@@ -62,6 +64,7 @@ class EncoderAttack(SavesDatasets):
         seed: int | None = None,
         progress: bool = False,
         compile: bool = False,
+        draws: int | None = None,
         step_rule: StepRule | None = None,
     ) -> None:
         super().__init__(model)
@@ -75,6 +78,7 @@ class EncoderAttack(SavesDatasets):
         self.seed = seed
         self.progress = progress
         self.compile = compile
+        self.draws = draws
         self.step_rule = step_rule
         self._compiled = CompiledBlocks()
         self._tokens_that_fit: int | None = None  # known once memory has run out
@@ -98,41 +102,34 @@ class EncoderAttack(SavesDatasets):
     def split_steps(total: int) -> int | tuple[int, ...]:
         return total
 
-    def objective(self, encoder: Encoder, clean: Tensor) -> Objective:
+    def objective(self, session: Session, clean: Any) -> Objective:
+        """`clean` is a (B, 3, H, W) tensor; or, if the class itself sets `mixes_sizes`, any Photos."""
         raise NotImplementedError
 
-    def labelled_objective(self, encoder: Encoder, clean: Tensor, labels: Any) -> Objective:
-        return self.objective(encoder, clean)
+    def labelled_objective(self, session: Session, clean: Any, labels: Any) -> Objective:
+        return self.objective(session, clean)
 
     def check_options(self) -> None:
         """Also run at each call, since torchattacks users assign to `atk.eps` and the like."""
-        check_pixel_amount("eps", self.eps)
-        if self.alpha is not None and check_pixel_amount("alpha", self.alpha) == 0 and self.eps > 0:
+        check_values(self, BASE_OPTIONS)
+        if self.alpha == 0 and self.eps > 0:
             raise ValueError("alpha is 0, so the attack would never move; the paper uses 1/255.")
-        if sum(self.stage_steps) == 0:
-            raise ValueError("steps must add up to at least 1. For noise alone, use SignNoise.")
         reach = self._rule.reach(self._step_size, sum(self.stage_steps))
         if reach < min(self.eps, 1 / 255) * (1 - 1e-6):
             raise ValueError(
                 f"These steps add up to {reach * 255:.2g} of an 8-bit level, so the result would be little more "
                 "than its random start. Raise alpha or steps; the paper uses alpha=1/255."
             )
-        check_choice("precision", self.precision, PRECISIONS)
-        if self.batch_size is not None:
-            check_count("batch_size", self.batch_size)
-        if self.seed is not None:
-            check_count("seed", self.seed, minimum=0)
+        if self.draws is not None:
+            check_count("draws", self.draws)
 
     def check_encoder(self, encoder: Encoder) -> None:
         """Refuse an encoder that this attack does not fit."""
 
     @property
     def stage_steps(self) -> tuple[int, ...]:
-        counts: Any = self.steps
-        if not isinstance(counts, Sequence):
-            counts = self.split_steps(check_count("steps", counts, minimum=0))
-        counts = counts if isinstance(counts, Sequence) else [counts]
-        return tuple(check_count("steps", count, minimum=0) for count in counts)
+        counts: Any = self.steps if isinstance(self.steps, Sequence) else self.split_steps(self.steps)
+        return tuple(map(int, counts if isinstance(counts, Sequence) else [counts]))
 
     @property
     def _rule(self) -> StepRule:
@@ -146,14 +143,13 @@ class EncoderAttack(SavesDatasets):
         """All that decides the result, as JSON values."""
         return {
             "attack": self.attack,
-            "eps": self.eps,
-            "alpha": self.alpha,
+            **deciding_values(self, BASE_OPTIONS),
             "steps": list(self.stage_steps),
             "step_rule": self.step_rule and asdict(self.step_rule),  # type: ignore[call-overload]
-            "random_start": self.random_start,
-            "precision": self.precision,
-            "seed": self.seed,
             "inner_blocks": list(self._encoder.tower.inner_blocks) or None,
+            "defence": self._encoder.defence and self._encoder.defence.settings(),
+            "draws": self.draws or (DRAWS if self._encoder.is_random else None),
+            "targeted": self.attack_mode if self.targeted else None,
         }
 
     def forward(self, inputs: Tensor, labels: Any = None) -> Tensor:
@@ -162,81 +158,106 @@ class EncoderAttack(SavesDatasets):
     @torch.inference_mode(False)
     def run(self, images: Tensor, labels: Any = None) -> AttackResult:
         """Attack a (B, 3, H, W) batch. The images come back in its shape and dtype, on the model's device."""
-        self.check_options()
         check_batch(images)
-        if self.goal.needs_labels and (labels is None or isinstance(labels, str) or len(labels) != len(images)):
-            raise ValueError(f"{self.attack} needs one label for each image: call it as atk(x, labels).")
-        encoder = self.encoder
-        self.device = encoder.device
-        images = images.detach()
-        output = torch.empty(images.shape, dtype=images.dtype, device=self.device)
-        parts: list[AttackResult] = []
-        done = 0
-        total = len(images) * sum(self.stage_steps)
-        with (
-            private_generators(self.seed, self.device),
-            self.running(encoder, images) as tuned,
-            tqdm(total=total, desc=self.attack, unit="step", disable=not self.progress) as bar,
-        ):
-            self.check_encoder(tuned)
-            for chunk in images.split(self._batch_size(tuned, images)[0]):  # now, not an hour into the attack
+        needs_labels = self.goal.needs_labels or self.targeted
+        with private_generators(self.seed), self.session(self.encoder) as session:
+            images, layout = images.detach(), session.layout(images)
+            for chunk in images.split(session.batch_size.photos(layout)):  # now, not an hour into the attack
                 check_pixel_range(self.to_pixels(chunk), self.range_remedy(), images.dtype)
-            while done < len(images):
-                size, views = self._batch_size(tuned, images)
-                rows = slice(done, done + size)
-                chunk, tuned.views_at_once = images[rows].to(self.device), views
-                own_labels = labels[rows] if self.goal.needs_labels else None
-                try:
-                    part = self._attack_chunk(tuned, chunk, own_labels, partial(bar.update, len(chunk)))
-                except torch.OutOfMemoryError:
-                    layout = tuned.layout(images)
-                    if (tried := min(views, len(chunk) * layout.count)) == 1:
-                        raise
-                    self._tokens_that_fit = tried // 2 * layout.tokens
-                    continue
+            if self.targeted:
+                labels = self.targets(images, labels)
+            if needs_labels and (labels is None or isinstance(labels, str) or len(labels) != len(images)):
+                raise ValueError(f"{self.attack} needs one label for each image: call it as atk(x, labels).")
+            output = torch.empty(images.shape, dtype=images.dtype, device=self.device)
+
+            def attack_rows(indices: list[int]) -> AttackResult:
+                rows = slice(indices[0], indices[-1] + 1)
+                own_labels, on_step = labels[rows] if needs_labels else None, partial(bar.update, len(indices))
+                (part,) = self.attack_batch(session, [images[rows]], own_labels, on_step)
                 output[rows] = part.images
-                parts.append(replace(part, images=output))
-                done += len(chunk)
+                return replace(part, images=output)
+
+            total = len(images) * sum(self.stage_steps)
+            with tqdm(total=total, desc=self.attack, unit="step", disable=not self.progress) as bar:
+                parts = list(session.batch_size.run(attack_rows, range(len(images)), lambda _: layout))
         return AttackResult.joined(output, parts) if parts else self._unstepped(output)
 
     @contextmanager
-    def running(self, encoder: Encoder, images: Tensor) -> Iterator[Encoder]:
-        """The encoder on its fast path, for one call."""
-        rounded = self.eps * 255 > 1 - 1e-6  # a smaller budget is only for pipelines that keep floats
-        encoder.check_wrapper(images)
-        with encoder.tuned(self.precision, rounded) as tuned, module_modes(encoder.model, self._trains):
-            tuned.check_attackable()
-            with self._compiled.running(tuned.tower.blocks) if self.compile else nullcontext():
-                yield tuned
+    def session(self, encoder: Encoder) -> Iterator[Session]:
+        """The checked encoder on its fast path, for one call or one stream of files."""
+        self.check_options()
+        self.device = encoder.device
+        if encoder.defence and self.eps and not self._rounded:
+            raise ValueError("A defence reads 8-bit photos, which a budget under one level leaves as they are.")
+        self.check_encoder(encoder)
+        with self.borrowing(encoder) as session:
+            session.batch_size.tokens_that_fit = self._tokens_that_fit
+            yield session
+            self._tokens_that_fit = session.batch_size.tokens_that_fit
 
-    def _batch_size(self, encoder: Encoder, images: Tensor) -> tuple[int, int]:
-        """How many photos are attacked together, and how many of their views are encoded together."""
-        layout = encoder.layout(images)
-        views = self.batch_size or encoder.views_per_batch(images)
-        if self._tokens_that_fit is not None:
-            views = max(1, min(views, self._tokens_that_fit // layout.tokens))
-        return max(1, views // layout.count), views
+    @contextmanager
+    def borrowing(self, encoder: Encoder) -> Iterator[Session]:
+        with self._open(encoder, self.precision) as session:
+            session.tower.check_attackable(session.view_layers)
+            with self._compiled.running(session.tower.blocks) if self.compile else nullcontext():
+                yield session
 
-    def _attack_chunk(
-        self, encoder: Encoder, images: Tensor, labels: Any, on_step: Callable[[], object]
-    ) -> AttackResult:
-        normalization = self.input_normalization
+    def attack_batch(
+        self, session: Session, stacks: Sequence[Tensor], labels: Any, on_step: Callable[[], object]
+    ) -> list[AttackResult]:
+        """A result for each stack of one batch. `labels` run over all its photos."""
+        normalization, stacks = self.input_normalization, [stack.to(session.device) for stack in stacks]
         if self.eps == 0:
-            return self._unstepped(project(images.clone(), images, 0, normalization))
-        check_holds_budget(images, self.eps, normalization)
-        clean = self.to_pixels(images).contiguous()
-        if clean.amin() < 0 or clean.amax() > 1:  # by a rounding error; else a large photo is not copied
-            clean = clean.clamp(0, 1)
-        result = self.perturb(encoder, clean, labels, on_step)
-        adversarial = result.images if normalization is None else normalization.apply(result.images)
-        return replace(result, images=project(adversarial.to(images.dtype), images, self.eps, normalization))
+            return [self._unstepped(project(stack.clone(), stack, 0, normalization)) for stack in stacks]
+        cleans = [self._clean_pixels(stack) for stack in stacks]
+        if vars(type(self)).get("mixes_sizes"):
+            results = self._ascend(session, cleans, labels, on_step)
+        else:
+            own_labels = [None if labels is None else labels[rows] for rows in rows_of(stacks)]
+            results = [self.perturb(session, *each, on_step) for each in zip(cleans, own_labels, strict=True)]
 
-    def perturb(self, encoder: Encoder, clean: Tensor, labels: Any, on_step: Callable[[], object]) -> AttackResult:
-        objective = self.labelled_objective(encoder, clean, labels)
-        walk = self._rule.walk(self._start(clean), Course(clean, self.eps, self._step_size, sum(self.stage_steps)))
-        ascent = ascend(objective, walk, self.stage_steps, on_step)
-        indices, weights = (t if t is None else t.cpu() for t in (objective.prototype_indices, ascent.stage_weights))
-        return AttackResult(ascent.images, indices, weights, ascent.objective.cpu(), self.stage_steps)
+        def within_budget(result: AttackResult, stack: Tensor) -> AttackResult:
+            images = result.images if normalization is None else normalization.apply(result.images)
+            return replace(result, images=project(images.to(stack.dtype), stack, self.eps, normalization))
+
+        return list(map(within_budget, results, stacks))
+
+    def perturb(self, session: Session, clean: Tensor, labels: Any, on_step: Callable[[], object]) -> AttackResult:
+        return self._ascend(session, [clean], labels, on_step)[0]
+
+    def _ascend(
+        self, session: Session, cleans: Sequence[Tensor], labels: Any, on_step: Callable[[], object]
+    ) -> list[AttackResult]:
+        session.check_wrapper(cleans[0])
+        photos = from_stacks(cleans)
+        objective, draws = self.labelled_objective(session, photos, labels), 1
+        if session.is_random:
+            draws = self.draws or DRAWS
+            objective = OverDraws(lambda seed: self.labelled_objective(session.at_draw(seed), photos, labels), draws)
+        course = partial(Course, eps=self.eps, alpha=self._step_size, steps=sum(self.stage_steps))
+        walks = [self._rule.walk(self._start(clean), course(clean)) for clean in cleans]
+        ascent = ascend(objective, walks, self.stage_steps, on_step)
+        found = objective.prototype_indices, ascent.stage_weights, ascent.objective
+        on_cpu: list[Any] = [each if each is None else each.cpu() for each in found]
+        return [
+            AttackResult(images, *(each if each is None else each[rows] for each in on_cpu), self.stage_steps, draws)  # type: ignore[call-arg, arg-type]
+            for images, rows in zip(ascent.stacks, rows_of(cleans), strict=True)
+        ]
+
+    def _open(self, encoder: Encoder, precision: str, cast: bool = True) -> AbstractContextManager[Session]:
+        return encoder.session(
+            precision, cast=cast, rounded=self._rounded, batch_size=self.batch_size, training=self._trains
+        )
+
+    @property
+    def _rounded(self) -> bool:
+        return self.eps * 255 > 1 - 1e-6  # a smaller budget is only for pipelines that keep floats
+
+    def _clean_pixels(self, images: Tensor) -> Tensor:
+        check_holds_budget(images, self.eps, self.input_normalization)
+        clean = self.to_pixels(images).contiguous()
+        # It may leave the range by a rounding error; else a large photo is not copied.
+        return clean.clamp(0, 1) if clean.amin() < 0 or clean.amax() > 1 else clean
 
     def _start(self, clean: Tensor) -> Tensor:
         return uniform_noise(clean, self.seed).mul_(self.eps).add_(clean) if self.random_start else clean.clone()

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..encoders import Encoder
+from ..encoders import Encoder, Session
 from ..files import StrPath
+from ..photos import Photos
 from ..prototypes import Prototypes
 from .cosine import ViewObjective, mean_along, unit
 from .guided import GuidedAttack
@@ -29,6 +30,8 @@ class CentroidAttack(GuidedAttack):
     Both are measured from the mean token of all images, which carries no content.
     """
 
+    mixes_sizes = True
+
     def __init__(
         self, model: nn.Module | Encoder, prototypes: Prototypes | StrPath | Tensor, *args: Any, **options: Any
     ) -> None:
@@ -38,11 +41,11 @@ class CentroidAttack(GuidedAttack):
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "centroid_weight": CENTROID_WEIGHT}
 
-    def objective(self, encoder: Encoder, clean: Tensor) -> ViewObjective:
-        layers = encoder.view_layers(clean)
+    def objective(self, session: Session, clean: Photos) -> ViewObjective:
+        layers = session.view_layers(clean)
         self.check_width(layers)
         centre = torch.zeros_like(layers[0, :, :1], dtype=torch.float32)  # inner layers have no prototypes
         centre[0] = mean_token(self.prototypes)
         own = unit(unit(layers) - centre)
         away = -own - CENTROID_WEIGHT * unit(own.mean(2, keepdim=True))
-        return ViewObjective(encoder.view_layers, lambda tokens, away: mean_along(unit(tokens) - centre, away), away)
+        return ViewObjective(session.view_layers, lambda tokens, away: mean_along(unit(tokens) - centre, away), away)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..encoders.reading import Reader
+from ..encoders.session import Reader
 from ..optimization import Objective
+from ..photos import Photos
 
 
 def unit(features: Tensor) -> Tensor:
@@ -31,8 +32,8 @@ class ViewObjective(Objective):
         self.value = value
         self.targets = targets
 
-    def __call__(self, images: Tensor) -> Tensor:
-        return self.reader.score(images, self.value, *self.targets)
+    def __call__(self, images: Photos) -> Tensor:
+        return self.reader.session.score(images, self.reader.read, self.value, self.targets)
 
 
 class CosineToTarget(Objective):

@@ -1,29 +1,33 @@
 """M-Attack (Li et al., 2025): a targeted attack on surrogate encoders, made to carry over to other models."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.transforms import RandomResizedCrop
 
 from ..checks import check_batch, check_pixel_range
-from ..encoders import Encoder
+from ..encoders import Encoder, Session
 from ..encoders.identity import fingerprint
 from ..goals import Goal
 from ..optimization import Objective
+from ..photos import size_of
 from .base import EncoderAttack
-from .cosine import CosineToTarget, unit
+from .cosine import mean_along, unit
 
 CROP_AREA = (0.5, 0.9)
 Model = nn.Module | Encoder
 
 
-def random_crops(images: Tensor, size: Sequence[int]) -> Tensor:
-    top, left, height, width = RandomResizedCrop.get_params(images, CROP_AREA, (3 / 4, 4 / 3))
-    return F.interpolate(images[..., top : top + height, left : left + width], tuple(size), mode="bilinear")
+def random_crop(like: Tensor, size: Sequence[int]) -> Callable[[Tensor], Tensor]:
+    top, left, height, width = RandomResizedCrop.get_params(like, CROP_AREA, (3 / 4, 4 / 3))
+    return lambda images: F.interpolate(
+        images[..., top : top + height, left : left + width], tuple(size), mode="bilinear"
+    )
 
 
 class MAttack(EncoderAttack):
@@ -56,30 +60,43 @@ class MAttack(EncoderAttack):
         check_pixel_range(target, "The target must not be normalised.")
         self._target = target.detach().float()[None]
         self._others = [Encoder.of(model) for model in others]
-        self._tuned_others: list[Encoder] = []
+        self._other_sessions: list[Session] = []
 
     def settings(self) -> dict[str, Any]:
         others = [asdict(encoder.identity(weights=True)) for encoder in self._others]
-        return {**super().settings(), "target": fingerprint([self._target]), "surrogates": others}
+        for other in others:
+            del other["activation"]  # earlier folders lack it, and must still compare equal
+        defences = [encoder.defence and encoder.defence.settings() for encoder in self._others]
+        own = {"surrogate_defences": defences if any(defences) else None}
+        return {**super().settings(), "target": fingerprint([self._target]), "surrogates": others, **own}
 
     @contextmanager
-    def running(self, encoder: Encoder, images: Tensor) -> Iterator[Encoder]:
+    def borrowing(self, encoder: Encoder) -> Iterator[Session]:
         with ExitStack() as stack:
-            run = super().running
-            stack.callback(self._tuned_others.clear)
-            self._tuned_others += [stack.enter_context(run(other.current(), images)) for other in self._others]
-            yield stack.enter_context(run(encoder, images))
+            borrow = super().borrowing
+            stack.callback(self._other_sessions.clear)
+            self._other_sessions += [stack.enter_context(borrow(other.current())) for other in self._others]
+            yield stack.enter_context(borrow(encoder))
 
-    def objective(self, encoder: Encoder, clean: Tensor) -> Objective:
-        return _MatchingCrops([encoder, *self._tuned_others], self._target.to(clean.device))
+    def objective(self, session: Session, clean: Tensor) -> Objective:
+        for other in self._other_sessions:
+            other.check_wrapper(clean)
+        return _MatchingCrops([session, *self._other_sessions], self._target.to(clean.device))
 
 
 class _MatchingCrops(Objective):
-    def __init__(self, encoders: Sequence[Encoder], target: Tensor) -> None:
-        self._encoders = encoders
+    """A defence meets the whole photo, so the crops are taken after it."""
+
+    def __init__(self, sessions: Sequence[Session], target: Tensor) -> None:
+        self._sessions = sessions
         self._target = target
 
     def __call__(self, images: Tensor) -> Tensor:
-        crops, target = (random_crops(each, images.shape[2:]) for each in (images, self._target))
-        cosines = [CosineToTarget(each.embedding, unit(each.embedding(target)))(crops) for each in self._encoders]
-        return sum(cosines[1:], cosines[0]) / len(cosines)
+        crop, crop_target = (random_crop(each, size_of(images)) for each in (images, self._target))
+        cosines = []
+        for session in self._sessions:
+            plain, (defended,) = session.undefended(), session.defended(images)
+            cosines.append(
+                mean_along(plain.embedding(crop(defended)), unit(plain.embedding(crop_target(self._target))))
+            )
+        return torch.stack(cosines).mean(0)

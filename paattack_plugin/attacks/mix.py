@@ -4,8 +4,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..encoders import Encoder
+from ..encoders import Encoder, Session
 from ..encoders.identity import fingerprint
+from ..photos import Photos
 from .base import EncoderAttack
 from .cosine import ViewObjective
 from .text import embed_text, text_cosines
@@ -27,6 +28,7 @@ class MixAttack(EncoderAttack):
     """
 
     default_steps = 1000
+    mixes_sizes = True
 
     def __init__(
         self,
@@ -50,9 +52,9 @@ class MixAttack(EncoderAttack):
         own = {"objective": "cross-entropy", "words": list(self.words or ()), "text_embeddings": given}
         return {**super().settings(), **own}
 
-    def objective(self, encoder: Encoder, clean: Tensor) -> ViewObjective:
-        texts = self._texts(encoder).to(clean.device)
-        return ViewObjective(encoder.view_embeddings, lambda images: first_word_likelihood(text_cosines(images, texts)))
+    def objective(self, session: Session, clean: Photos) -> ViewObjective:
+        texts = self._texts(session.encoder).to(session.device)
+        return ViewObjective(session.view_embeddings, lambda images: first_word_likelihood(text_cosines(images, texts)))
 
     def _texts(self, encoder: Encoder) -> Tensor:
         if self._text_embeddings is None:

@@ -1,11 +1,11 @@
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..encoders import Encoder
+from ..encoders import Encoder, Session
 from .base import EncoderAttack
 from .randomness import uniform_noise
 from .result import AttackResult
@@ -20,10 +20,9 @@ class SignNoise(EncoderAttack):
     def settings(self) -> dict[str, Any]:
         return {"attack": self.attack, "eps": self.eps, "steps": [], "seed": self.seed}
 
-    @contextmanager
-    def running(self, encoder: Encoder, images: Tensor) -> Iterator[Encoder]:
-        yield encoder  # which never runs
+    def borrowing(self, encoder: Encoder) -> AbstractContextManager[Session]:  # type: ignore[override]
+        return self._open(encoder, self.precision)  # no gradient has to pass
 
-    def perturb(self, encoder: Encoder, clean: Tensor, labels: Any, on_step: Callable[[], object]) -> AttackResult:
+    def perturb(self, session: Session, clean: Tensor, labels: Any, on_step: Callable[[], object]) -> AttackResult:
         noise = uniform_noise(clean, self.seed)
         return self._unstepped(torch.copysign(noise.new_tensor(self.eps), noise).add_(clean))

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import check_choice, check_number
-from ..choices import PA_OPTIONS, SELECTIONS, TOKEN_WEIGHTS
-from ..encoders import Encoder
+from ..encoders import Encoder, Session
 from ..files import StrPath
 from ..optimization import Objective
+from ..options import PA_OPTIONS, check_values, deciding_values
+from ..photos import Photos
 from ..preprocessing.framing import Size
 from ..prototypes import Prototypes
-from .cosine import along, unit
+from .cosine import ViewObjective, along, unit
 from .guided import GuidedAttack
 
 ATTENTION_TEMPERATURE = 1 / 20
@@ -67,6 +67,8 @@ class PAAttack(GuidedAttack):
         >>> x_adv = atk(x)  # (B, 3, H, W) in [0, 1]
     """
 
+    mixes_sizes = True
+
     def __init__(
         self,
         model: nn.Module | Encoder,
@@ -97,12 +99,7 @@ class PAAttack(GuidedAttack):
         return (first, total - first) if total > 1 else (total,)
 
     def check_encoder(self, encoder: Encoder, normalization: bool = True) -> None:
-        check_choice("token_weights", self.token_weights, TOKEN_WEIGHTS)
-        check_choice("selection", self.selection, SELECTIONS)
-        if check_number("guidance_weight", self.guidance_weight) < 0:
-            raise ValueError(f"guidance_weight must not be negative; got {self.guidance_weight}.")
-        if self.temperature is not None and check_number("temperature", self.temperature) <= 0:
-            raise ValueError(f"temperature must be above 0; got {self.temperature}.")
+        check_values(self, PA_OPTIONS)
         weighting = self.weighting(encoder)
         if weighting == "attention":
             encoder.tower.attention_block(self.attention_layer)
@@ -116,46 +113,46 @@ class PAAttack(GuidedAttack):
         return "attention" if encoder.tower.has_class_token else "norm"
 
     def settings(self) -> dict[str, Any]:
-        return {**super().settings(), **{name: getattr(self, name) for name in PA_OPTIONS}}
+        return {**super().settings(), **deciding_values(self, PA_OPTIONS)}
 
-    def objective(self, encoder: Encoder, clean: Tensor) -> Objective:
-        return _PrototypeObjective(self, encoder, clean)
+    def objective(self, session: Session, clean: Photos) -> Objective:
+        return _PrototypeObjective(self, session, clean)
 
 
 class _PrototypeObjective(Objective):
     """One prototype a photo, chosen on its whole-image view and applied to each. Weights add up to 1 in a view."""
 
-    def __init__(self, attack: PAAttack, encoder: Encoder, clean: Tensor) -> None:
+    def __init__(self, attack: PAAttack, session: Session, clean: Photos) -> None:
         self._attack = attack
-        self._encoder = encoder
+        self._session = session
         self._clean = clean
-        layers, layout, tower = encoder.view_layers(clean), encoder.layout(clean), encoder.tower
+        layers, layout, tower = session.view_layers(clean), session.layout(clean), session.tower
         attack.check_width(layers)
         self._clean_norms = scaled_norms(layers[:, 0])
-        prototypes = attack.prototypes.tokens.to(clean.device)
+        prototypes = attack.prototypes.tokens.to(session.device)
         if prototypes.ndim == 3 and tower.size and layout.grid and layout.grid != tower.grid(tower.size):
             prototypes = on_grid(prototypes, tower.grid(tower.size), layout.grid)
         prototypes, layers = unit(prototypes), unit(layers)
         whole = layers[layout.whole :: layout.count, 0]
         self.prototype_indices = choose_prototypes(whole, prototypes, attack.selection)
-        chosen = prototypes[self.prototype_indices].view(len(clean), -1, layers.shape[-1])
+        chosen = prototypes[self.prototype_indices].view(len(whole), -1, layers.shape[-1])
         self._direction = -layers
         self._direction[:, 0] += attack.guidance_weight * chosen.repeat_interleave(layout.count, 0)
 
-    def begin_stage(self, stage: int, images: Tensor) -> Tensor:
+    def begin_stage(self, stage: int, images: Photos) -> Tensor:
         """Stage one is weighted by the clean image, not the random start; later ones by the current image."""
-        attack, encoder = self._attack, self._encoder
-        weighting = attack.weighting(encoder)
+        attack, session = self._attack, self._session
+        weighting = attack.weighting(session.encoder)
         if weighting == "attention":
-            attention = encoder.attention(images if stage else self._clean, attack.attention_layer)
+            attention = session.attention(images if stage else self._clean, attack.attention_layer)
             temperature = attack.temperature or ATTENTION_TEMPERATURE
             self._weights = softmax_weights(attention.reshape_as(self._clean_norms), temperature)
         elif weighting == "norm":
-            norms = scaled_norms(encoder.view_layers(images)[:, 0]) if stage else self._clean_norms
+            norms = scaled_norms(session.view_layers(images)[:, 0]) if stage else self._clean_norms
             self._weights = softmax_weights(norms, attack.temperature or NORM_TEMPERATURE)
         else:
             self._weights = torch.full_like(self._clean_norms, 1 / self._clean_norms.shape[1])
-        return self._weights.view(len(images), -1)
+        return self._weights.unflatten(0, (-1, session.layout(images).count)).flatten(1)
 
-    def __call__(self, images: Tensor) -> Tensor:
-        return self._encoder.view_layers.score(images, weighted_objective, self._direction, self._weights)
+    def __call__(self, images: Photos) -> Tensor:
+        return ViewObjective(self._session.view_layers, weighted_objective, self._direction, self._weights)(images)

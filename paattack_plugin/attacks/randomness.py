@@ -1,12 +1,12 @@
 """Random starts that depend on the seed and the image alone, not on its batch or process."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
+from ..defences import drawn
 from ..images import nearest_levels
 
 
@@ -23,15 +23,6 @@ def _generator(levels: Tensor, seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
 
 
-@contextmanager
-def private_generators(seed: int | None, device: torch.device) -> Iterator[None]:
+def private_generators(seed: int | None) -> AbstractContextManager[None]:
     """With a seed, a model that draws numbers itself (dropout, a noisy defence) repeats too."""
-    devices = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices, enabled=seed is not None):
-        if seed is not None:
-            for generator in [
-                torch.default_generator,
-                *(torch.cuda.default_generators[d.index] for d in devices),
-            ]:
-                generator.manual_seed(seed % 2**63)
-        yield
+    return nullcontext() if seed is None else drawn(seed)

@@ -14,6 +14,7 @@ class AttackResult:
     stage_weights: Tensor | None  # (B, stages, N)
     objective: Tensor  # (B, steps): the weighted objective before each step
     steps: tuple[int, ...]  # in each stage
+    draws: int = 1  # gradients a step
 
     @classmethod
     def joined(cls, images: Tensor, parts: Sequence["AttackResult"]) -> "AttackResult":
@@ -26,4 +27,5 @@ class AttackResult:
             join([part.stage_weights for part in parts]),
             torch.cat([part.objective for part in parts]),
             parts[0].steps,
+            parts[0].draws,
         )

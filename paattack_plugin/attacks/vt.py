@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_count
-from ..encoders import Encoder
+from ..encoders import Encoder, Session
 from ..goals import Goal
 from ..optimization import Objective
+from ..photos import Photos
 from ..prototypes import clustering
 from .base import EncoderAttack
 from .cosine import ViewObjective, mean_along, unit
@@ -36,6 +37,7 @@ class VTAttack(EncoderAttack):
 
     default_steps = 150
     goal = Goal.CAPTION
+    mixes_sizes = True
 
     def __init__(
         self, model: nn.Module | Encoder, *args: Any, clusters: int = 5, tokenizer: Any = None, **options: Any
@@ -48,14 +50,14 @@ class VTAttack(EncoderAttack):
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "clusters": self.clusters}
 
-    def labelled_objective(self, encoder: Encoder, clean: Tensor, labels: Sequence[str]) -> Objective:
+    def labelled_objective(self, session: Session, clean: Photos, labels: Sequence[str]) -> Objective:
         if not all(isinstance(label, str) for label in labels):
             raise TypeError("VTAttack takes each image's clean caption, as text, for its label.")
-        texts = embed_text(encoder, labels, self._tokenizer).to(clean.device)
-        tokens = encoder.view_layers(clean).float()
+        texts = embed_text(session.encoder, labels, self._tokenizer).to(session.device)
+        tokens = session.view_layers(clean).float()
         centres = torch.stack([cluster_centres(view, self.clusters) for view in tokens.flatten(0, 1)]).view_as(tokens)
-        texts = texts.repeat_interleave(len(tokens) // len(clean), 0)[:, None]
-        return ViewObjective(encoder.view_layers_and_embeddings, _three_aims, -unit(tokens) - unit(centres), texts)
+        texts = texts.repeat_interleave(session.layout(clean).count, 0)[:, None]
+        return ViewObjective(session.view_layers_and_embeddings, _three_aims, -unit(tokens) - unit(centres), texts)
 
 
 def _three_aims(features: Tensor, away: Tensor, texts: Tensor) -> Tensor:

@@ -1,23 +1,21 @@
 """Which preprocessing a photo goes through, and the views that it becomes."""
 
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from ..execution.borrowing import plain_execution
-from ..execution.taps import Forward
+from ..photos import size_of
 from ..preprocessing.framing import Framing, Size
-from ..preprocessing.normalization import Normalization
 from ..preprocessing.pipeline import FramingPipeline, Pipeline
 from ..preprocessing.views import Layout, Views, view_shares
-from .tower import Tower
-from .wrappers import Wrapper
 
-_VALUES_PER_TOKEN = 3 * 16 * 16  # for an estimate, where there is no grid
+if TYPE_CHECKING:
+    from .encoder import Encoder
+
 _SAME_PIXELS = 0.005  # mean normalised difference; two libraries' resizing, or a 16-bit type, stays under it
 
 
@@ -25,14 +23,15 @@ _SAME_PIXELS = 0.005  # mean normalised difference; two libraries' resizing, or 
 class Feeder:
     """It remembers what it finds for each size of photo, so it serves for one call."""
 
-    tower: Tower
-    wrapper: Wrapper | None
-    normalization: Normalization
-    always: bool  # a photo of the encoder's size is preprocessed too
+    encoder: "Encoder"
     rounded: bool = True
     whole_only: bool = False
     _seen_sizes: dict[Size, Size | None] = field(default_factory=dict, init=False)
     _layouts: dict[Size, Layout] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self.tower, self.wrapper = self.encoder.tower, self.encoder.wrapper
+        self.normalization = self.encoder.normalization
 
     @cached_property
     def stock(self) -> Pipeline:
@@ -41,7 +40,7 @@ class Feeder:
 
     def views(self, photos: Tensor) -> Views:
         photos = photos.to(self.tower.device, torch.promote_types(photos.dtype, torch.float32))
-        size = (photos.shape[2], photos.shape[3])
+        size = size_of(photos)
         return self._finished(self.tower.views(self._pipeline(size), photos), size, len(photos))
 
     def views_of_image(self, image: Image.Image) -> Views:
@@ -50,7 +49,7 @@ class Feeder:
         return self._finished(views.holding(views.pixels.to(self.tower.device)), size, 1)
 
     def frame(self, image: Image.Image) -> Image.Image:
-        is_framed = (image.height, image.width) == self.tower.size and not self.always
+        is_framed = (image.height, image.width) == self.tower.size and not self.encoder.always_preprocesses
         return image if is_framed else self.tower.frame(self.stock, image)
 
     def layout(self, size: Size) -> Layout:
@@ -61,8 +60,8 @@ class Feeder:
                 white = self.views_of_image(Image.new("RGB", size[::-1], "white"))
                 whole = self.stock.thumbnail % len(black)
                 shares = view_shares((black.pixels != white.pixels).flatten(1).float().mean(1).tolist(), whole)  # type: ignore[assignment]
-            tokens = black.grid[0] * black.grid[1] if black.grid else black.pixels[0].numel() // _VALUES_PER_TOKEN
-            self._layouts[size] = Layout(shares, whole, black.grid, max(1, tokens))
+            kind = (black.pixels.shape, whole, black.grid) if black.grid else size
+            self._layouts[size] = Layout(shares, whole, black.grid, black.tokens, size[0] * size[1], kind)
         return self._layouts[size]
 
     def reads_as(self, image: Image.Image, pixel_values: Tensor) -> bool:
@@ -73,18 +72,6 @@ class Feeder:
         if self.tower.reads_projector:  # further pixel tensors may follow
             ours = ours[: len(theirs)]
         return ours.shape == theirs.shape and bool((ours - theirs).abs().mean() <= _SAME_PIXELS)
-
-    def forward(self, views: Views) -> Forward:
-        return partial(self.tower.run, views) if self.wrapper is None else partial(self.wrapper.module, views.pixels)
-
-    def plain_execution(self) -> AbstractContextManager[None]:
-        return plain_execution(
-            self.tower.module, self.tower.stem, None if self.wrapper is None else self.wrapper.module
-        )
-
-    def check_wrapper(self, size: Size) -> None:
-        if self.wrapper is not None:
-            self.wrapper.check_runs_once(size if self._seen_unprepared(size) else self.tower.size or size)
 
     def _pipeline(self, size: Size) -> Pipeline:
         return FramingPipeline(Framing.unchanged, self.normalization) if self._seen_unprepared(size) else self.stock
@@ -102,9 +89,11 @@ class Feeder:
         if size not in self._seen_sizes:
             seen = size if self.wrapper is None else self.wrapper.output_size(size)
             fits = seen == self.tower.size if self.whole_only else self.tower.takes(seen)
-            self._seen_sizes[size] = seen if fits and (not self.always or self._wrapper_resizes()) else None
+            as_it_is = fits and (not self.encoder.always_preprocesses or self._wrapper_resizes)
+            self._seen_sizes[size] = seen if as_it_is else None
         return self._seen_sizes[size]
 
+    @cached_property
     def _wrapper_resizes(self) -> bool:
         """Then the wrapper is the deployed preprocessing."""
         if self.wrapper is None or self.tower.size is None:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..execution.sharding import gathered
+
 SIGNS_PREFIX = "s-"
 
 
@@ -51,7 +53,7 @@ class EncoderIdentity:
 
 def weights_fingerprint(weights: Iterable[Tensor]) -> str:
     """Of the weights' signs: all that stays the same in every dtype, and any training flips thousands."""
-    signs = (weight.detach().signbit() if weight.is_floating_point() else weight for weight in weights)
+    signs = (weight.signbit() if weight.is_floating_point() else weight for weight in map(gathered, weights))
     digests = (hashlib.sha256(each.cpu().contiguous().numpy().data).digest() for each in signs)
     return SIGNS_PREFIX + hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
@@ -63,7 +65,7 @@ def matches(digest: str, weights: Iterable[Tensor]) -> bool:
 def fingerprint(weights: Iterable[Tensor]) -> str:
     """Depends on the values alone: not on device, nor on names and order, which libraries change."""
     digests = (
-        hashlib.sha256(weight.detach().to("cpu", torch.float32).contiguous().numpy().data).digest()
+        hashlib.sha256(gathered(weight).to("cpu", torch.float32).contiguous().numpy().data).digest()
         for weight in weights
     )
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()

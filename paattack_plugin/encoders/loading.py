@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..choices import parse_model_name
 from ..optional import require
+from ..options import parse_model_name
 from ..preprocessing.processors import configured, image_processor_of
 from .families.transformers_tower import TransformersTower
 from .locate import locate

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..checks import check_count
 from ..execution.attention import class_attention
+from ..execution.soundness import check_gradients_pass
 from ..execution.taps import Forward, input_of, outputs_of
 from ..preprocessing.framing import Framing, Size
 from ..preprocessing.normalization import Normalization
@@ -102,8 +103,9 @@ class Tower(ABC):
         """All that an attack runs."""
         return list(self.module.modules())
 
-    def check_attackable(self, read: Callable[[Tensor], Tensor]) -> None:  # noqa: B027
-        """Any refusals of the family's own. `read` gives the features of [0, 1] photos, as the attack will."""
+    def check_attackable(self, read: Callable[[Tensor], Tensor]) -> None:
+        """Refuse what would run, but be attacked only in part. `read` gives the features of [0, 1] photos."""
+        check_gradients_pass([part for block in self.blocks for part in block.modules()], self.device)
 
     def embed_text(self, words: Sequence[str], tokenizer: Any = None) -> Tensor:
         raise ValueError(

@@ -8,11 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..execution.borrowing import borrowed, plain_execution
-from ..execution.taps import input_of, runs_twice
+from ..defences import drawn, uses_randomness
+from ..execution.borrowing import borrowed, module_modes, plain_execution
+from ..execution.taps import input_of
 from ..preprocessing.framing import Size
 from ..preprocessing.normalization import Normalization
 from .tower import Tower
+
+_PAIRS_COMPARED = 4
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,14 @@ class Wrapper:
         seen = self._seen(torch.zeros(1, 3, *size, device=self.tower.device))
         return seen.shape[-2], seen.shape[-1]
 
-    def check_runs_once(self, size: Size) -> None:
-        grey = torch.full((1, 3, *size), 0.5, device=self.tower.device)
+    def is_random(self) -> bool:
+        """Whether it draws from a global generator, or gives one image differently, as with a generator of its own."""
+        assert self.tower.size is not None
+        rows, columns = self.tower.size
+        ramp = torch.linspace(0, 1, 3 * rows * columns, device=self.tower.device).view(1, 3, rows, columns)
+        run = partial(input_of, self.tower.stem, lambda: self.module(ramp.clone()))
         with self._trial():
-            if runs_twice(self.tower.stem, partial(self.module, grey)):
-                raise ValueError(
-                    f"{type(self.module).__name__} calls its vision transformer more than once, and only the first "
-                    "call would be attacked. Give the tokens of all the calls to Encoder.custom."
-                )
+            return uses_randomness(run) or not all(torch.equal(run(), run()) for _ in range(_PAIRS_COMPARED))
 
     def normalization_after(self, ours: Normalization) -> Normalization | None:
         """Ours and the wrapper's together, on two grey images. None if it adds noise, pads or standardises."""
@@ -48,22 +51,22 @@ class Wrapper:
 
     def _seen(self, pixels: Tensor) -> Tensor:
         with self._trial():
+            return input_of(self.tower.stem, partial(self.module, pixels))
+
+    @contextmanager
+    def _trial(self) -> Iterator[None]:
+        with (
+            torch.no_grad(),
+            torch.autocast(self.tower.device.type, enabled=False),
+            drawn(0),
+            borrowed(self.module),
+            module_modes(self.module),
+            plain_execution(self.tower.module, self.tower.stem, self.module),
+        ):
             try:
-                return input_of(self.tower.stem, partial(self.module, pixels))
+                yield
             except TypeError as error:
                 raise TypeError(
                     f"{type(self.module).__name__} cannot be called on images alone ({error}). "
                     "Pass the vision transformer inside it."
                 ) from error
-
-    @contextmanager
-    def _trial(self) -> Iterator[None]:
-        device = self.tower.device
-        with (
-            torch.no_grad(),
-            torch.autocast(device.type, enabled=False),
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            borrowed(self.module),
-            plain_execution(self.tower.module, self.tower.stem, self.module),
-        ):
-            yield

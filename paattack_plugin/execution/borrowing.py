@@ -1,5 +1,6 @@
 """Temporary changes to a user's model. Each is undone on the way out, also after Ctrl-C."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -8,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .sharding import drop_sharding_hooks, gathered, is_shard
+
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_PLAIN = (nn.Parameter, Tensor)
 _STORES = ("_parameters", "_buffers")
 # For some modules, the dtype of a weight by its name.
 Casts = Mapping[nn.Module, Callable[[str], torch.dtype]]
@@ -25,7 +29,13 @@ def module_modes(model: nn.Module, training: Callable[[nn.Module], bool] = lambd
 
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    """The model in eval mode, with no gradients for its weights. Nothing that it does to itself lasts."""
+    """The model in eval mode, with no gradients for its weights. Nothing that it does to itself lasts.
+
+    A model that is borrowed already stays as it is, at no cost.
+    """
+    if isinstance(model._parameters, _LazyStore):
+        yield
+        return
     with stand_in_weights(model, {}), module_modes(model):
         yield
 
@@ -45,7 +55,7 @@ def stand_in_weights(model: nn.Module, casts: Casts) -> Iterator[None]:
             is_weight = isinstance(tensor, nn.Parameter)
             shared = is_weight and module in too_large and not tensor.is_inference()
             with torch.inference_mode(False):
-                made = tensor.detach().to(dtype, copy=not shared)
+                made = gathered(tensor).to(dtype, copy=not shared)
                 copies[key] = nn.Parameter(made, requires_grad=False) if is_weight else made
         return copies[key]
 
@@ -55,6 +65,7 @@ def stand_in_weights(model: nn.Module, casts: Casts) -> Iterator[None]:
             # Hooks and attributes are put back too: transformers and peft add some as they run.
             containers = [state, *(v for k, v in state.items() if isinstance(v, dict) and k not in _STORES)]
             stack.callback(_restore, [(container, dict(container)) for container in containers])
+            drop_sharding_hooks(module)
             for store in _STORES:
                 if isinstance(state.get(store), dict):
                     state[store] = _LazyStore(state[store], partial(stand_in, module))
@@ -90,7 +101,7 @@ class _LazyStore(dict):
         self._store = store
         self._stand_in = stand_in
         # Not None, nor a quantised subclass.
-        self._unread = {name for name, tensor in dict.items(store) if type(tensor) in (nn.Parameter, Tensor)}
+        self._unread = {name for name, each in dict.items(store) if type(each) in _PLAIN or is_shard(each)}
 
     def __getitem__(self, name: str) -> Any:
         if name in self._unread:
@@ -110,7 +121,8 @@ class _LazyStore(dict):
 
 def _restore(saved: list[tuple[dict, dict]]) -> None:
     for container, content in saved:
-        for added in container.keys() - content.keys():
+        # Hooks run in the order of their dictionary, so it is emptied. An object's own attributes never all go.
+        for added in list(container) if isinstance(container, OrderedDict) else container.keys() - content.keys():
             del container[added]
         container.update(content)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_choice
-from ..choices import PRECISIONS
+from ..options import PRECISIONS
 from .borrowing import Casts
 from .cpu_kernels import CpuKernels
 from .taps import first_tensor
@@ -15,7 +15,7 @@ from .taps import first_tensor
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Leaves fp16 four orders of magnitude to grow in, and more than four to shrink in.
 _FP16_GRADIENT_PEAK = 4.0
-_TOKENS_PER_BATCH = {"cpu": 1600, "cuda": 16384}
+_TOKENS_PER_BATCH = {"cpu": 1600, "mps": 4096, "cuda": 16384}
 
 
 def resolved_precision(precision: str, device: torch.device) -> str:
@@ -42,6 +42,11 @@ def _cpu_has_bf16() -> bool:
 def tokens_per_batch(device: torch.device) -> int:
     """Enough rows to keep the matrix products busy; on a CPU, few enough to stay in the cache."""
     return _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cpu"])
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """MPS has no class of its own for it."""
+    return isinstance(error, torch.OutOfMemoryError) or str(error).startswith("MPS backend out of memory")
 
 
 def weight_casts(modules: Iterable[nn.Module], blocks: Sequence[nn.Module], dtype: torch.dtype) -> Casts:

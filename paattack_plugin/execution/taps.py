@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,10 @@ Forward = Callable[[], object]
 
 class _Reached(Exception):
     """Cuts the pass short, so that later blocks, heads and language models never run."""
+
+
+class Uncut(partial):
+    """A pass that has to run to its end, as where FSDP2's hooks prepare the backward pass."""
 
 
 def first_tensor(value: Any) -> Tensor:
@@ -62,7 +67,8 @@ def _tap(module: nn.Module, register: Callable[[Callable[[Any], None]], Removabl
 
     def take(value: Any) -> None:
         taken.append(first_tensor(value))
-        raise _Reached
+        if not isinstance(forward, Uncut):
+            raise _Reached
 
     with register(take), suppress(_Reached):
         forward()

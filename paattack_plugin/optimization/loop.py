@@ -1,70 +1,91 @@
 """The one loop: start, stages and steps. It knows nothing of what it maximises, nor of how it steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..photos import from_stacks
 from .rules import Walk
 
 
 class Objective(ABC):
-    """What an attack maximises for one batch. Targets are computed once, when it is made."""
+    """What an attack maximises for one batch. Targets are computed once, when it is made.
+
+    `images` are Photos: one tensor, unless the attack mixes sizes.
+    """
 
     prototype_indices: Tensor | None = None
 
-    def begin_stage(self, stage: int, images: Tensor) -> Tensor | None:
+    def begin_stage(self, stage: int, images: Any) -> Tensor | None:
         """Refresh whatever follows the current images, and return the (B, N) token weights, if any."""
         return None
 
+    def terms(self) -> Iterable["Objective"]:
+        """The objectives whose mean this is. A step takes their gradients one after another."""
+        return [self]
+
     @abstractmethod
-    def __call__(self, images: Tensor) -> Tensor:
+    def __call__(self, images: Any) -> Tensor:
         """One differentiable value an image."""
 
 
 @dataclass(frozen=True)
 class Ascent:
-    images: Tensor
+    stacks: list[Tensor]
     stage_weights: Tensor | None  # (B, stages, N)
     objective: Tensor  # (B, steps), before each step
 
 
-def ascend(objective: Objective, walk: Walk, steps: Sequence[int], on_step: Callable[[], object]) -> Ascent:
-    """Algorithm 1, lines 4 to 15. The walk's bounds are fixed beforehand, so no stage can move them."""
-    finite = torch.ones((), dtype=torch.bool, device=walk.images.device)
+def ascend(objective: Objective, walks: Sequence[Walk], steps: Sequence[int], on_step: Callable[[], object]) -> Ascent:
+    """Algorithm 1, lines 4 to 15, with a walk for each stack. Its bounds are fixed, so no stage can move them."""
+    finite = torch.ones((), dtype=torch.bool, device=walks[0].images.device)
+    counts = [len(walk.images) for walk in walks]
     values: list[Tensor] = []
     weights = []
     for stage, count in enumerate(steps):
-        weights.append(objective.begin_stage(stage, walk.images))
+        weights.append(objective.begin_stage(stage, from_stacks([walk.images for walk in walks])))
         for _ in range(count):
-            value, gradient = _value_and_gradient(objective, walk.images)
-            finite &= gradient.sum().isfinite()
-            if not values:  # later steps are checked together at the end, so that a GPU never waits
-                _require_finite(finite)
-                _require_signal(gradient)
-            walk.step(len(values), value, gradient.contiguous())
-            del gradient  # before the next one is made
+            value, gradients = _value_and_gradients(objective, [walk.images for walk in walks])
+            for walk, own_value in zip(walks, value.split(counts), strict=True):
+                gradient = gradients.pop(0)
+                finite &= gradient.sum().isfinite()
+                if not values:  # later steps are checked together at the end, so that a GPU never waits
+                    _require_finite(finite)
+                    _require_signal(gradient)
+                walk.step(len(values), own_value, gradient.contiguous())
+                del gradient  # before the next one is made
             values.append(value)
             on_step()
     _require_finite(finite)
+    ends = from_stacks([walk.images for walk in walks])
+    last = cache(lambda: objective(ends).split(counts))  # only a walk that keeps its best point asks
+    stacks = [walk.result(lambda _, index=index: last()[index]) for index, walk in enumerate(walks)]  # type: ignore[misc]
     stage_weights = [weight for weight in weights if weight is not None]
-    stacked = torch.stack(stage_weights, 1) if stage_weights else None
-    return Ascent(walk.result(objective), stacked, torch.stack(values, 1))
+    return Ascent(stacks, torch.stack(stage_weights, 1) if stage_weights else None, torch.stack(values, 1))
 
 
-def _value_and_gradient(objective: Objective, images: Tensor) -> tuple[Tensor, Tensor]:
-    with torch.enable_grad():
-        images = images.detach().requires_grad_()
-        value = objective(images)
-        gradient = torch.autograd.grad(value.sum(), images, allow_unused=True)[0] if value.requires_grad else None
-    if gradient is None:
+def _value_and_gradients(objective: Objective, stacks: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The mean value of the terms, and the sum of their gradients; no step rule heeds a gradient's scale."""
+    stacks = [stack.detach().requires_grad_() for stack in stacks]
+    values = []
+    for term in objective.terms():
+        with torch.enable_grad():
+            value = term(from_stacks(stacks))
+            if value.requires_grad:
+                value.sum().backward(inputs=stacks)
+        values.append(value.detach())
+    gradients = [stack.grad for stack in stacks if stack.grad is not None]
+    if len(gradients) < len(stacks):
         raise RuntimeError(
             "No gradient reaches the images: the encoder runs under no_grad, or its input is detached. "
             "Remove that, or pass the vision transformer inside it."
         )
-    return value.detach(), gradient
+    return values[0] if len(values) == 1 else torch.stack(values).mean(0), gradients
 
 
 def _require_finite(finite: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Resizing as products with the band of a filter's matrix: quick forwards, and as quick backwards."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,9 +13,10 @@ from PIL import Image
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# A piece of the band spans about this many pixels of the longer side. A GPU prefers one whole product.
-_PIECE = {"cpu": 128}
-_IDENTITY_ROWS = 512  # of the identity that are resized at a time
+# A piece of the band spans about this many pixels of the longer side. A GPU prefers few, large products.
+_PIECE = {"cpu": 128, "cuda": 2048}
+_WIDEST_FILTER = 5  # no filter reaches more pixels to each side, times the factor by which it shrinks
+_FILTERS_KEPT = 512  # a batch needs two for each of its sizes, at every step
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,16 @@ class Band:
     pieces: tuple[tuple[slice, slice, Tensor], ...]  # rows, columns, values
 
     @classmethod
-    def of(cls, matrix: Tensor) -> "Band":
-        target, source = matrix.shape
-        height = max(1, _PIECE.get(matrix.device.type, target + source) * target // max(target, source))
+    def of(cls, entries: tuple[Tensor, Tensor, Tensor], target: int, source: int, like: Tensor) -> "Band":
+        """From the row, column and value of each entry that is not zero."""
+        height = max(1, _PIECE.get(like.device.type, _PIECE["cuda"]) * target // max(target, source))
         pieces = []
         for start in range(0, target, height):
-            rows = slice(start, min(target, start + height))
-            used = matrix[rows].any(0).nonzero()[:, 0].tolist() or [0]
-            columns = slice(used[0], used[-1] + 1)
-            pieces.append((rows, columns, matrix[rows, columns].clone()))
+            stop = min(target, start + height)
+            rows, columns, values = (each[(entries[0] >= start) & (entries[0] < stop)] for each in entries)
+            first, last = (int(columns.min()), int(columns.max())) if len(columns) else (0, 0)
+            piece = torch.zeros(stop - start, last + 1 - first).index_put_((rows - start, columns - first), values)
+            pieces.append((slice(start, stop), slice(first, last + 1), piece.to(like)))
         return cls(target, tuple(pieces))
 
     def multiply(self, images: Tensor, dim: int) -> Tensor:
@@ -68,7 +71,7 @@ class _Resize(torch.autograd.Function):
         return resize_along(gradient, context.transposed, context.dim), None, None
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=_FILTERS_KEPT)
 @torch.inference_mode(False)
 def pillow_filter(
     source: int,
@@ -78,30 +81,37 @@ def pillow_filter(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Filter:
-    """Pillow's own filter, found by resizing the identity. Only the `kept` range of the result is computed."""
+    """Pillow's own filter. Only the `kept` range of the result is computed."""
 
     def resize(rows: Tensor) -> Tensor:
         return torch.tensor(np.asarray(Image.fromarray(rows.numpy()).resize((target, len(rows)), resample)))
 
-    return _filter(_resized_identity(source, resize)[slice(*kept)].to(device, dtype))
+    return _measured(resize, source, target, kept, torch.empty(0, device=device, dtype=dtype))
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=_FILTERS_KEPT)
 @torch.inference_mode(False)
-def _torch_filter(source: int, target: int, mode: str) -> Filter:
+def _torch_filter(source: int, target: int, mode: str, device: torch.device) -> Filter:
     def resize(rows: Tensor) -> Tensor:
         return F.interpolate(rows[None, None], (len(rows), target), mode=mode, antialias=True)[0, 0]
 
-    return _filter(_resized_identity(source, resize))
+    return _measured(resize, source, target, (0, target), torch.empty(0, device=device))
 
 
-def _resized_identity(size: int, resize: Callable[[Tensor], Tensor]) -> Tensor:
-    parts = torch.arange(size).split(_IDENTITY_ROWS)
-    return torch.cat([resize((part[:, None] == torch.arange(size)).float()) for part in parts]).T
-
-
-def _filter(matrix: Tensor) -> Filter:
-    return Band.of(matrix), Band.of(matrix.T)
+def _measured(
+    resize: Callable[[Tensor], Tensor], source: int, target: int, kept: tuple[int, int], like: Tensor
+) -> Filter:
+    """Found by resizing combs whose teeth lie further apart than the filter reaches, so each result is one weight."""
+    period = 2 * math.ceil(_WIDEST_FILTER * max(1, source / target)) + 5
+    offsets, results = torch.arange(period)[:, None], torch.arange(*kept)
+    weights = resize((torch.arange(source) % period == offsets).float())[:, results]
+    first = ((results.double() + 0.5) * source / target).long() - period // 2
+    teeth = first + (offsets - first) % period
+    rows, columns, values = (each.expand_as(weights)[weights != 0] for each in (results - kept[0], teeth, weights))
+    return (
+        Band.of((rows, columns, values), len(results), source, like),
+        Band.of((columns, rows, values), source, len(results), like),
+    )
 
 
 class QuickResizing(TorchFunctionMode):
@@ -115,5 +125,6 @@ class QuickResizing(TorchFunctionMode):
         images, size = args[0], kwargs["size"]
         for dim, target in zip((-2, -1), [size] * 2 if isinstance(size, int) else size, strict=True):
             if target != images.shape[dim]:
-                images = resize_along(images, _torch_filter(images.shape[dim], int(target), kwargs["mode"]), dim)
+                filter = _torch_filter(images.shape[dim], int(target), kwargs["mode"], images.device)
+                images = resize_along(images, filter, dim)
         return images

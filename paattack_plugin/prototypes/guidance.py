@@ -1,6 +1,7 @@
 """Guidance images, from whatever holds them, streamed through the encoder."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
@@ -14,14 +15,14 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from ..checks import check_batch, check_pixel_range
-from ..encoders import Encoder
-from ..execution.precision import tokens_per_batch
+from ..encoders import Session
 from ..images import as_viewed, content_hash, find_images, nearest_levels, open_image, to_pillow
+from ..photos import size_of
+from ..preprocessing.views import Layout
 from .sampling import Named, sample, sampled_loader, sampled_stream
 from .signatures import signature
 
 _IMAGE = (str, os.PathLike, Image.Image)
-_PIXELS_PER_BATCH = 2**24  # full-size photos outweigh the encoder's activations
 
 
 @dataclass(frozen=True)
@@ -78,27 +79,26 @@ def _named(index: int, image: Any) -> Named:
     return f"#{index}", image.detach().float().cpu()
 
 
-def encode(
-    tuned: Encoder, images: Iterable[Named], batch_size: int | None, on_image: Callable[[], object]
-) -> Iterator[Encoded]:
-    """Each image's whole view. `tuned` is what `Encoder.tuned` yields."""
-    tuned.check_attackable()  # now, not after hours of encoding
-    images = iter(images)
-    size = batch_size or 1  # until the first image shows how many tokens one has
-    while batch := list(_next_batch(images, size)):
-        all_tokens = tuned.whole_tokens([picture for _, picture in batch])
-        size = batch_size or max(1, tokens_per_batch(tuned.device) // len(all_tokens[0]))
-        for (name, picture), tokens in zip(batch, all_tokens, strict=True):
+def encode(session: Session, images: Iterable[Named], on_image: Callable[[], object]) -> Iterator[Encoded]:
+    """Each image's whole view, with no defence."""
+    tower = session.tower
+    tower.check_attackable(session.undefended().view_layers)  # now, not after hours of encoding
+
+    def layout_of(named: Named) -> Layout:
+        picture = named[1]
+        size = size_of(picture) if isinstance(picture, Tensor) else (picture.height, picture.width)
+        if tower.size is None:
+            return session.feeder.layout(size)
+        return Layout((1.0,), 0, None, math.prod(tower.grid(tower.size)), math.prod(size), tower.size)
+
+    def encode_batch(batch: list[Named]) -> list[Encoded]:
+        done = []
+        for (name, picture), tokens in zip(batch, session.whole_tokens([each for _, each in batch]), strict=True):
             image = to_pillow(nearest_levels(picture)) if isinstance(picture, Tensor) else picture
-            features = F.normalize(tokens.float(), dim=-1).mean(0) if tuned.tower.size is None else tokens.float()
-            on_image()
-            yield Encoded(name, content_hash(image), signature(image), features.cpu().numpy())
+            features = F.normalize(tokens.float(), dim=-1).mean(0) if tower.size is None else tokens.float()
+            done.append(Encoded(name, content_hash(image), signature(image), features.cpu().numpy()))
+        return done
 
-
-def _next_batch(images: Iterator[Named], size: int) -> Iterator[Named]:
-    pixels = 0
-    for name, picture in itertools.islice(images, size):
-        yield name, picture
-        pixels += picture[0].numel() if isinstance(picture, Tensor) else picture.width * picture.height
-        if pixels >= _PIXELS_PER_BATCH:
-            return
+    for encoded in itertools.chain.from_iterable(session.batch_size.run(encode_batch, images, layout_of)):
+        on_image()
+        yield encoded

@@ -15,7 +15,6 @@ from tqdm.auto import tqdm
 
 from ..checks import check_count
 from ..encoders import Encoder, EncoderIdentity
-from ..execution.borrowing import module_modes
 from ..files import StrPath, errors_naming
 from ..images import as_viewed, content_hash
 from ..migrations.fingerprints import in_todays_form
@@ -87,10 +86,9 @@ class Prototypes:
         identity = encoder.identity(weights=True)
         with (
             tqdm(total=count, desc="guidance", unit="image", disable=not progress) as bar,
-            module_modes(encoder.model),
-            encoder.tuned(precision) as tuned,
+            encoder.session(precision, batch_size=batch_size) as session,
         ):
-            encoded = encode(tuned, named, batch_size, bar.update)
+            encoded = encode(session, named, bar.update)
             return cls.from_encoded(encoded, identity, k, pca_dim, max_images, seed, encoder.device)
 
     @classmethod

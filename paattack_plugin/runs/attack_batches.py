@@ -3,8 +3,9 @@
 import copy
 import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,11 @@ from PIL import Image
 from torch import Tensor
 
 from ..attacks import EncoderAttack
+from ..attacks.randomness import private_generators
+from ..encoders import Session
 from ..execution.borrowing import module_modes
 from ..images import nearest_levels, to_pillow, to_tensor, to_uint8
+from ..preprocessing.views import Layout
 
 
 @dataclass(frozen=True)
@@ -36,55 +40,85 @@ class Attacked:
 class CleanTokens:
     """Kept, up to `limit` bytes, for all the attacks and budgets of a command: one encoder, and one protocol."""
 
-    def __init__(self, limit: int = 2**29) -> None:
+    def __init__(self, limit: int = 2**30) -> None:
         self._room = limit
-        self._tokens: dict[tuple[str, str], Tensor] = {}
+        self._tokens: dict[Hashable, Tensor] = {}
 
-    def get(self, precision: str, digest: str) -> Tensor | None:
-        return self._tokens.get((precision, digest))
-
-    def put(self, precision: str, digest: str, tokens: Tensor) -> None:
-        if tokens.nbytes <= self._room:
-            self._tokens[precision, digest] = tokens
-            self._room -= tokens.nbytes
+    def of(self, jobs: Sequence[Job], session: Session) -> list[Tensor]:
+        keys = [(session.dtype, session.encoder.defence, job.digest) for job in jobs]
+        missing = {key: job.image for key, job in zip(keys, jobs, strict=True) if key not in self._tokens}
+        found: dict[Hashable, Tensor] = dict(zip(missing, session.file_tokens(list(missing.values())), strict=True))
+        for key, tokens in found.items():
+            if tokens.nbytes <= self._room:
+                self._tokens[key] = tokens.to("cpu", copy=True)
+                self._room -= tokens.nbytes
+        return [found[key] if key in found else self._tokens[key].to(session.device) for key in keys]
 
 
 def attack_images(attack: EncoderAttack, jobs: Iterable[Job], keep_size: bool, kept: CleanTokens) -> Iterator[Attacked]:
     """`jobs` are read as they are needed, and come sorted by size. Close the iterator to release the model."""
-    attack = copy.copy(attack)  # the caller's goes on taking tensors as it did
-    attack.set_model(attack.encoder.for_files(keep_size))
-    for (width, height), same_size in itertools.groupby(jobs, lambda job: job.image.size):
-        size = attack.batch_size or attack.encoder.batch_size(torch.empty(0, 3, height, width))
-        for first in same_size:
-            yield from _attack_batch(attack, [first, *itertools.islice(same_size, size - 1)], kept)  # noqa: B031
+    if attack.targeted:
+        raise ValueError("A targeted mode takes tensors, as atk(x, targets). For files, use m-attack with its target.")
+    jobs = iter(jobs)
+    if (first := next(jobs, None)) is None:
+        return
+    encoder, attack = attack.encoder.for_files(keep_size), copy.copy(attack)
+    attack.set_model(encoder)
+    attack.normalization_used = None  # files hold plain pixels, whatever tensors the caller's attack takes
+    with attack.session(encoder) as session:
+        attack_batch = partial(_attack_batch, attack, session, kept)
+        for done in session.batch_size.run(attack_batch, itertools.chain([first], jobs), partial(_layout, session)):
+            yield from done
 
 
-def _attack_batch(attack: EncoderAttack, batch: list[Job], kept: CleanTokens) -> list[Attacked]:
-    pixels = torch.stack([to_tensor(job.image) for job in batch])
+def _layout(session: Session, job: Job) -> Layout:
+    return session.feeder.layout((job.image.height, job.image.width))
+
+
+def _attack_batch(attack: EncoderAttack, session: Session, kept: CleanTokens, jobs: list[Job]) -> list[Attacked]:
+    by_size = itertools.groupby((job.image for job in jobs), lambda image: image.size)
+    stacks = [torch.stack([to_tensor(image) for image in images]) for _, images in by_size]
+    labels = [job.label for job in jobs] if attack.goal.needs_labels else None
     started = time.perf_counter()
-    result = attack.run(pixels, [job.label for job in batch] if attack.goal.needs_labels else None)
-    all_levels = to_uint8(result.images.cpu(), pixels, attack.eps)
-    seconds = (time.perf_counter() - started) / len(batch)
+    with private_generators(attack.seed):
+        results = attack.attack_batch(session, stacks, labels, lambda: None)
+    pairs = list(zip(results, stacks, strict=True))
+    attacked = [levels for result, stack in pairs for levels in to_uint8(result.images.cpu(), stack, attack.eps)]
+    seconds = (time.perf_counter() - started) / len(jobs)
+    places = [(result, index, clean) for result, stack in pairs for index, clean in enumerate(stack)]
     done = []
-    with module_modes(attack.encoder.model), attack.encoder.tuned(attack.precision) as tuned:
-        for index, (job, levels) in enumerate(zip(batch, all_levels, strict=True)):
-            if (before := kept.get(attack.precision, job.digest)) is None:
-                kept.put(attack.precision, job.digest, before := tuned.file_tokens(job.image).cpu())
-            after = tuned.file_tokens(to_pillow(levels)).cpu()  # PNG is lossless: these are the file's pixels
-            linf = int((levels.short() - nearest_levels(pixels[index])).abs().max())
-            row = {
-                "linf": linf / 255,
-                "linf_levels": linf,
-                "prototype": None if result.prototype_indices is None else int(result.prototype_indices[index]),
-                "cosine": float(F.cosine_similarity(before.float(), after.float(), dim=-1).mean()),
-                "seconds": seconds,
-                "gradients": sum(result.steps),
-            }
-            maps = None if result.stage_weights is None else tuned.view_maps(job.image, result.stage_weights[index])
-            trace = {
-                "steps": result.steps,
-                "objective": result.objective[index].tolist(),
-                "weights": maps and maps[1].double().round(decimals=7).tolist(),
-            }
-            done.append(Attacked(job, levels, row, trace))
+    for job, levels, cosine, (result, index, clean) in zip(
+        jobs, attacked, _cosines(session, kept, jobs, attacked), places, strict=True
+    ):
+        linf = int((levels.short() - nearest_levels(clean)).abs().max())
+        row = {
+            "linf": linf / 255,
+            "linf_levels": linf,
+            "prototype": None if result.prototype_indices is None else int(result.prototype_indices[index]),
+            "cosine": cosine,
+            "seconds": seconds,
+            "gradients": sum(result.steps) * result.draws,
+        }
+        weights = None if result.stage_weights is None else result.stage_weights[index]
+        trace = {
+            "steps": result.steps,
+            "objective": result.objective[index].tolist(),
+            "weights": _weight_maps(session, _layout(session, job), weights),
+        }
+        done.append(Attacked(job, levels, row, trace))
     return done
+
+
+def _cosines(session: Session, kept: CleanTokens, jobs: Sequence[Job], attacked: Sequence[Tensor]) -> list[float]:
+    """Between each photo's tokens before and after. PNG is lossless, so these are the file's pixels."""
+    with module_modes(session.model):
+        pairs = zip(kept.of(jobs, session), session.file_tokens(list(map(to_pillow, attacked))), strict=True)
+    return torch.stack([F.cosine_similarity(a.float(), b.float(), dim=-1).mean() for a, b in pairs]).tolist()
+
+
+def _weight_maps(session: Session, layout: Layout, weights: Tensor | None) -> list | None:
+    """The whole-image view's part of (stages, N) token weights, as (stages, rows, columns)."""
+    if weights is None or layout.grid is None:
+        return None
+    whole = weights.unflatten(-1, (layout.count, -1))[..., layout.whole, :]
+    return session.tower.to_grid(whole, layout.grid).double().round(decimals=7).tolist()

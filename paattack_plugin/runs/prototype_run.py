@@ -10,8 +10,7 @@ from typing import Any
 from PIL import Image
 from tqdm.auto import tqdm
 
-from ..encoders import Encoder
-from ..execution.borrowing import module_modes
+from ..encoders import Encoder, Session
 from ..execution.precision import resolved_precision
 from ..files import printable
 from ..images import ImageError, content_hash, open_image
@@ -77,25 +76,25 @@ def build_from_files(
     """The prototypes (on the leader only), and the files that could not be read."""
     failed: list[str] = []
 
-    def in_order(tuned: Encoder) -> Iterator[Encoded]:
+    def in_order(session: Session) -> Iterator[Encoded]:
         """The processes take turns, so the features and their order do not depend on how many there are."""
         with tqdm(total=len(names), desc="guidance", unit="image", disable=not shards.is_leader()) as bar:
             turn_size = max(_IMAGES_PER_TURN, batch_size or 0)
             for start in range(0, len(names), turn_size * shards.count()):
                 turn = names[start + turn_size * shards.rank() :][:turn_size]
-                mine = list(encode(tuned, _readable(images, turn, failed), batch_size, bar.update))
+                mine = list(encode(session, _readable(images, turn, failed), bar.update))
                 for encoded in shards.gather_on_leader(mine):
                     yield from encoded
                 bar.update(min(len(names), start + turn_size * shards.count()) - bar.n)
 
     prototypes = None
     identity = encoder.identity(weights=True) if shards.is_leader() else None
-    with module_modes(encoder.model), encoder.tuned(recipe.precision) as tuned:
+    with encoder.session(recipe.precision, batch_size=batch_size) as session:
         if identity is None:
-            deque(in_order(tuned), maxlen=0)
+            deque(in_order(session), maxlen=0)
         else:
             counts = recipe.k, recipe.pca_dim, recipe.max_images, recipe.seed
-            built = Prototypes.from_encoded(in_order(tuned), identity, *counts, encoder.device)
+            built = Prototypes.from_encoded(in_order(session), identity, *counts, encoder.device)
             ran = replace(recipe, precision=resolved_precision(recipe.precision, encoder.device))
             prototypes = replace(built, settings={**built.settings, **asdict(ran)})
     return prototypes, sorted(name for share in shards.gather(failed) for name in share)

@@ -10,6 +10,7 @@ from sklearn.cluster import KMeans
 
 from paattack_plugin import CentroidAttack, Encoder, MAttack, VTAttack
 from paattack_plugin.attacks.vt import cluster_centres
+from paattack_plugin.encoders import Session
 from tests import tiny
 
 EXACT = {"random_start": False, "precision": "fp32", "seed": 0}
@@ -33,7 +34,7 @@ def test_tokens_and_embedding_from_one_pass_have_the_gradient_of_two(layer, x):
     apart = torch.cat([encoder.tokens(x).flatten(1), encoder.embedding(x)], 1)
     calls = []
     with encoder.tower.blocks[0].mlp.register_forward_hook(lambda *_: calls.append(None)):
-        together = encoder.view_layers_and_embeddings(x)
+        together = Session(encoder).view_layers_and_embeddings(x)
     assert len(calls) == 1
     torch.testing.assert_close(together, apart)
     gradients = (torch.autograd.grad(features.sin().sum(), x)[0] for features in (together, apart))

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from paattack_plugin import Encoder, PAAttack
+from paattack_plugin import Encoder, MAttack, PAAttack
+from paattack_plugin.execution import compiling
 from tests import tiny
 from tests.snapshots import snapshot
 
@@ -29,3 +30,11 @@ def test_compiled_blocks_agree_compile_once_and_see_new_weights(device, x):
             assert device == "cuda" or snapshot(model) == before
     assert (result == first).float().mean() < 0.6
     assert torch.equal(pickle.loads(pickle.dumps(compiled))(x), result)
+
+
+def test_surrogates_of_equal_width_keep_their_own_weights(x, monkeypatch):
+    monkeypatch.setattr(compiling, "_compiled", lambda _: compiling._call)  # the weights are kept all the same
+    models, options = [tiny.vit(seed=0), tiny.vit(seed=1)], {"target": x[0], "steps": 2, "seed": 0}
+    attack, expected = MAttack(models, compile=True, **options), MAttack(models, **options)(x)
+    assert torch.equal(attack(x), expected)
+    assert torch.equal(attack(x), expected)

@@ -6,10 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchattacks
+import transformers as hf
 from torch import nn
 from torchvision.transforms import Normalize
 
 from paattack_plugin import Encoder, VEAttack, WhiteBoxAPGD, bands
+from paattack_plugin.evaluation.tasks import Question
+from paattack_plugin.evaluation.victims import ClassifierVictim
 from paattack_plugin.optimization import ApgdRule, MomentumRule, Objective, ascend
 from paattack_plugin.optimization.rules import Course
 from tests import tiny
@@ -75,7 +78,7 @@ def test_apgd_takes_torchattacks_steps(vit, steps):
         best, _, loss, _ = torchattacks.APGD(model, eps=16 / 255, steps=steps).attack_single_run(x, labels)
     objective = CrossEntropy(model, labels)
     walk = ApgdRule().walk(fed[0], course(x, ApgdRule().default_alpha(16 / 255), steps, 16 / 255))
-    ours = ascend(objective, walk, [steps], lambda: None).images
+    ours = ascend(objective, [walk], [steps], lambda: None).stacks[0]
     assert ((ours - best).abs() < 1e-6).float().mean() > 0.99
     torch.testing.assert_close(objective(ours), loss, atol=1e-3, rtol=0)
 
@@ -94,3 +97,23 @@ def test_white_box_apgd_fools_a_classifier_that_an_encoder_attack_does_not(vit):
         WhiteBoxAPGD(vit)(x, [-100] * len(x))  # which torch would pass over
     with pytest.raises(ValueError, match="no classifier"):
         WhiteBoxAPGD(tiny.vit(num_classes=0))(x, labels)
+
+
+@pytest.mark.parametrize("with_victim", [False, True])
+def test_apgd_under_half_a_level_moves_a_transformers_classifier(with_victim):
+    model = tiny.lively(hf.ViTForImageClassification(hf.ViTConfig(**tiny.SQUARE)))
+    processor, x = hf.ViTImageProcessor(size={"height": 32, "width": 32}), tiny.images(2, (40, 50))
+    labels = [[Question("a", "", ("LABEL_0",), options=("LABEL_0", "LABEL_1"))]] * 2 if with_victim else [0, 0]
+    loss = ClassifierVictim(model, processor).loss if with_victim else None
+    attack = WhiteBoxAPGD(Encoder(model, processor=processor), 0.4 / 255, loss=loss, steps=4, precision="fp32")
+    objective = attack.run(x, labels).objective
+    assert (objective[:, -1] > objective[:, 0] + 1e-3).all()
+
+
+def test_apgd_copies_a_victims_weights_once(vit, x):
+    classes, weights = tuple("abcde"), []
+    vit.head.register_forward_pre_hook(lambda head, _: weights.append(head.weight))
+    attack = WhiteBoxAPGD(vit, loss=ClassifierVictim(vit, labels=classes).loss, steps=3)
+    attack(x, [[Question("a", "", ("b",), options=classes)]] * 2)
+    assert len(weights) >= 8
+    assert len({weight.data_ptr() for weight in weights} - {vit.head.weight.data_ptr()}) == 1

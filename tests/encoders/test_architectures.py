@@ -7,6 +7,7 @@ import transformers as hf
 from examples.architectures.small_models import architectures, small_model, small_processor
 from examples.architectures.trial import REFUSED, WORKS, features, pictures, pillow, try_architecture, try_model
 from paattack_plugin import Encoder, VEAttack
+from paattack_plugin.encoders import Session
 from tests import tiny
 
 PHOTOS = pictures(2)
@@ -73,7 +74,7 @@ def test_the_attacked_tokens_are_those_that_enter_the_language_model(name, layer
         raise Entered(kwargs["inputs_embeds"][0], *kwargs.get("deepstack_visual_embeds", ()))
 
     model, processor = built(name)
-    attacked = Encoder(model, processor=processor).view_layers(PHOTOS[:1])[0]
+    attacked = Session(Encoder(model, processor=processor)).view_layers(PHOTOS[:1])[0]
     ids = torch.full((1, attacked.shape[1]), model.config.image_token_id)
     model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True)
     with pytest.raises(Entered) as entered:
@@ -98,8 +99,8 @@ def test_the_vision_side_is_what_runs_and_starts_at_the_stem(name):
 
 def test_in_16_bits_a_photos_tokens_do_not_depend_on_its_place_in_the_batch():
     model, processor = built("glm4v")
-    with Encoder(model, processor=processor).tuned("bf16") as tuned:
-        assert torch.equal(tuned.tokens(PHOTOS)[1], tuned.tokens(PHOTOS[1:])[0])
+    with Encoder(model, processor=processor).session("bf16") as session:
+        assert torch.equal(session.tokens(PHOTOS)[1], session.tokens(PHOTOS[1:])[0])
 
 
 def test_mistral_photos_are_resized_as_its_whole_processor_does(tmp_path):

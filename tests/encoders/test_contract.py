@@ -174,8 +174,8 @@ def test_tuned_path_has_the_stock_gradient(case, x):
             return torch.autograd.grad(encoder.tokens(image).sin().sum(), image)[0]
 
     stock = gradient(encoder)
-    with encoder.tuned("fp32") as tuned:
-        assert (gradient(tuned) - stock).norm() < 1e-3 * stock.norm()
+    with encoder.session("fp32") as session:
+        assert (gradient(session) - stock).norm() < 1e-3 * stock.norm()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -6,9 +6,10 @@ import safetensors.torch
 import torch
 
 from paattack_plugin import Encoder, load_model, load_processor
-from paattack_plugin.encoders.defences import VisualWeights, load_visual_weights, read_visual_weights
+from paattack_plugin.encoders import Session
 from paattack_plugin.encoders.identity import fingerprint
 from paattack_plugin.encoders.loading import with_trained_activation
+from paattack_plugin.encoders.visual_weights import VisualWeights, load_visual_weights, read_visual_weights
 from paattack_plugin.evaluation import TransformersVictim
 from tests import tiny, tiny_vlms
 
@@ -81,7 +82,7 @@ def test_a_tower_of_another_resolution_brings_its_processor_and_token_count(tmp_
     inputs = load_processor(llava)(images=image, text="<image> a", return_tensors="pt")
     assert (inputs["input_ids"] == tiny_vlms.IMAGE).sum() == llava.config.image_seq_length == 9
     theirs = Encoder(defended, -2, mean=0, std=1).tokens(inputs["pixel_values"])[0]
-    torch.testing.assert_close(Encoder(llava).file_tokens(image), theirs, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(Session(Encoder(llava)).file_tokens([image])[0], theirs, atol=1e-4, rtol=1e-4)
     assert TransformersVictim(llava)([image], ["a dog"], 3)[0]
 
 
@@ -143,8 +144,8 @@ def test_overrides_outrank_the_whole_processors_own_options(tmp_path):
     for overrides, views in [({}, 3), ({"crop_to_patches": False}, 1)]:
         processor = load_processor(model, overrides)
         assert len(processor(images=image, text="<image>", return_tensors="pt")["pixel_values"]) == views
-        assert len(Encoder(model, processor=processor).file_tokens(image)) == 16 * views
-    assert len(Encoder(model).file_tokens(image)) == 16 * 3
+        assert len(Session(Encoder(model, processor=processor)).file_tokens([image])[0]) == 16 * views
+    assert len(Session(Encoder(model)).file_tokens([image])[0]) == 16 * 3
     with pytest.raises(ValueError, match=r"no setting tiles.*crop_to_patches"):
         load_processor(model, {"tiles": False})
 

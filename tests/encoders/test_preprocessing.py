@@ -1,5 +1,6 @@
 """Images of any size are resized as the model's real preprocessing resizes them."""
 
+import numpy as np
 import open_clip
 import pytest
 import timm
@@ -9,9 +10,10 @@ import transformers as hf
 from PIL import Image
 
 from paattack_plugin import Encoder, VEAttack, save_png
+from paattack_plugin.encoders import Session
 from paattack_plugin.images import to_tensor
 from paattack_plugin.preprocessing.processors import differentiable
-from paattack_plugin.preprocessing.resizing import QuickResizing
+from paattack_plugin.preprocessing.resizing import QuickResizing, pillow_filter, resize_along
 from tests import tiny
 
 STATS = {"image_mean": tiny.MEAN, "image_std": tiny.STD}
@@ -86,7 +88,7 @@ def test_pixels_match_the_real_preprocessing(case, size):
     encoder, preprocess = case
     image = tiny.pillow(0.2 + 0.6 * torch.rand(3, *size))  # noise shows a shift of one pixel
     expected = preprocess(image)
-    feeder = encoder.view_layers.feeder
+    feeder = Session(encoder).feeder
     for views in (feeder.views(to_tensor(image)[None]), feeder.views_of_image(image)):
         assert (views.pixels.flatten() - expected.flatten()).abs().max() * min(encoder.normalization.std) < 2.1 / 255
     if encoder.tower.size is not None:
@@ -103,7 +105,7 @@ def test_a_photo_of_the_encoders_size_is_preprocessed_only_on_request(tmp_path):
     for encoder in (Encoder(model), Encoder(model, processor="stock").for_files(keep_size=False)):
         torch.testing.assert_close(encoder.tokens(x)[0], as_it_is)
     for encoder in (Encoder(model, processor="stock"), Encoder(model).for_files(keep_size=True)):
-        torch.testing.assert_close(encoder.file_tokens(image), stock)
+        torch.testing.assert_close(Session(encoder).file_tokens([image])[0], stock)
         torch.testing.assert_close(encoder.tokens(x)[0], stock, atol=0.1, rtol=0)
 
 
@@ -118,6 +120,23 @@ def test_quick_resizing_equals_torchs(mode, size):
     torch.testing.assert_close(ours, stock, atol=1e-4, rtol=0)
     gradients = (torch.autograd.grad(output.sin().sum(), x) for output in (ours, stock))
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("resample", list(Image.Resampling))
+@pytest.mark.parametrize("lengths", [(7, 300), (300, 7), (333, 224), (100, 101)])
+def test_the_measured_filter_is_pillows(resample, lengths):
+    (source, target), rows = lengths, torch.rand(2, lengths[0])
+    filter = pillow_filter(source, target, (2, target - 1), resample, rows.device, rows.dtype)
+    expected = np.asarray(Image.fromarray(rows.numpy()).resize((target, 2), resample))[:, 2:-1]
+    torch.testing.assert_close(resize_along(rows, filter, -1), torch.tensor(expected))
+
+
+@pytest.mark.parametrize("name", ["timm center", "CLIP"])
+def test_a_long_strip_needs_no_large_tensor(name, tmp_path):
+    model, x = CASES[name](tmp_path)[0], tiny.images(1, (20, 3001))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        VEAttack(model, steps=1)(x)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 4 * x.nbytes
 
 
 def test_a_pillow_processor_gives_the_values_and_its_twin_the_gradient():
@@ -161,7 +180,9 @@ def test_a_processor_that_fails_to_load_is_an_error_until_it_is_mended(tmp_path)
 
 
 def test_large_photos_go_in_small_batches(vit):
-    assert Encoder(vit).batch_size(torch.empty(0, 3, 3000, 4000)) == 1 < Encoder(vit).batch_size(tiny.images())
+    session = Session(Encoder(vit))
+    large, small = (session.batch_size.photos(session.feeder.layout(size)) for size in [(3000, 4000), (32, 32)])
+    assert large == 1 < small
 
 
 def test_attack_survives_a_png_and_the_real_preprocessing(case, tmp_path):
@@ -173,8 +194,9 @@ def test_attack_survives_a_png_and_the_real_preprocessing(case, tmp_path):
     save_png(adversarial[0], x[0], 4 / 255, tmp_path / "attacked.png")
 
     def real_tokens(image):
-        views = encoder.view_layers.feeder.views(x)
-        return encoder.view_layers.of_views(views.holding(preprocess(image).view_as(views.pixels)))
+        session = Session(encoder)
+        views = session.views(x)
+        return session.read(views.holding(preprocess(image).view_as(views.pixels)), session.view_layers.read)
 
     def distance(first, second):
         return 1 - F.cosine_similarity(first, second, dim=-1).mean()

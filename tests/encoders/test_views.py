@@ -6,6 +6,8 @@ import torch.nn.functional as F
 import transformers as hf
 
 from paattack_plugin import Encoder, PAAttack, Prototypes, SignNoise, VEAttack, to_uint8
+from paattack_plugin.attacks.cosine import ViewObjective
+from paattack_plugin.encoders import Session
 from paattack_plugin.images import to_pillow, to_tensor
 from paattack_plugin.preprocessing.processors import configured, image_processor_of
 from paattack_plugin.preprocessing.views import THUMBNAIL_SHARE
@@ -51,7 +53,7 @@ def test_the_saved_attack_moves_what_the_language_model_reads(name):
 
     attack = PAAttack.fast(encoder, tiny.prototypes(encoder), steps=9, seed=0)
     assert drift(attack) > 4 * drift(SignNoise(encoder, seed=0)) > 0
-    torch.testing.assert_close(encoder.tokens(x)[0], encoder.file_tokens(tiny.pillow(x[0])))
+    torch.testing.assert_close(encoder.tokens(x)[0], Session(encoder).file_tokens([tiny.pillow(x[0])])[0])
 
 
 @pytest.mark.parametrize("name", TILED)
@@ -64,7 +66,7 @@ def test_prototypes_and_frames_come_from_the_thumbnail(name):
     assert (to_tensor(encoder.frame(image)) - squashed).abs().mean() < 0.01
     views = encoder.tokens(x).view(layout.count, 16, 32)
     for source in (image, x[0]):
-        similarity = F.cosine_similarity(views, encoder.whole_tokens([source])[0], dim=-1).mean(1)
+        similarity = F.cosine_similarity(views, Session(encoder).whole_tokens([source])[0], dim=-1).mean(1)
         assert similarity.argmax() == layout.whole
         assert similarity.max() > 0.99
 
@@ -74,17 +76,16 @@ def test_prototypes_and_frames_come_from_the_thumbnail(name):
 def test_views_in_chunks_give_the_whole_gradient(name, precision):
     encoder, x = encoder_of(name), tiny.images(2, SIZE)
     layout = encoder.layout(x)
-    direction = torch.randn_like(encoder.view_layers(x))
+    direction = torch.randn_like(Session(encoder).view_layers(x))
 
     def value(layers, direction):
         return (layers.float() * direction).flatten(1).mean(1)
 
     images = x.clone().requires_grad_()
-    expected = value(encoder.view_layers(images), direction).view(2, -1) @ torch.tensor(layout.shares)
+    expected = value(Session(encoder).view_layers(images), direction).view(2, -1) @ torch.tensor(layout.shares)
     (gradient,) = torch.autograd.grad(expected @ torch.tensor([1.0, 3.0]), images)
-    with encoder.tuned(precision) as tuned, torch.enable_grad():
-        tuned.views_at_once = 1
-        values = tuned.view_layers.score(images, value, direction)
+    with encoder.session(precision, batch_size=1) as session, torch.enable_grad():
+        values = ViewObjective(session.view_layers, value, direction)(images)
         (ours,) = torch.autograd.grad(values @ torch.tensor([1.0, 3.0]), images)
     assert (ours - gradient).norm() < (1e-3 if precision == "fp32" else 0.03) * gradient.norm()
     torch.testing.assert_close(values, expected, atol=1e-3, rtol=0)
@@ -105,7 +106,7 @@ def test_tiles_back_off_when_memory_runs_out():
 
 def test_one_prototype_a_photo_and_weights_within_each_view():
     encoder, x = encoder_of("internvl"), tiny.images(3, SIZE)
-    opposite = -torch.stack(encoder.whole_tokens(list(x))).detach()
+    opposite = -torch.stack(Session(encoder).whole_tokens(list(x))).detach()
     result = PAAttack(encoder, Prototypes(opposite[[2, 0, 1]]), steps=(1, 1), precision="fp32").run(x)
     assert result.prototype_indices.tolist() == [1, 2, 0]
     weights = (encoder.attention(x).view(3, -1, 16) * 20).softmax(-1)
@@ -126,14 +127,14 @@ def test_a_model_that_always_tiles_has_no_size_to_bring_images_to():
 
 def test_qwen3s_objective_covers_its_inner_features():
     encoder, x = encoder_of("qwen3_vl"), tiny.images(1, SIZE)
-    visual, layers = encoder.model.model.visual, encoder.view_layers(x)
+    visual, layers = encoder.model.model.visual, Session(encoder).view_layers(x)
     inputs = image_processor_of(encoder.processor)(tiny.pillow(x[0]), return_tensors="pt")
     inner = visual(inputs["pixel_values"], inputs["image_grid_thw"]).deepstack_features
     merged = [merger(layer) for merger, layer in zip(visual.deepstack_merger_list, layers[0, 1:].flip(0), strict=True)]
     torch.testing.assert_close(merged, inner)
     options = {"seed": 0, "precision": "fp32"}
     after_one_step = VEAttack(encoder, steps=1, **options)(x)
-    cosines = F.cosine_similarity(encoder.view_layers(after_one_step), layers, dim=-1)
+    cosines = F.cosine_similarity(Session(encoder).view_layers(after_one_step), layers, dim=-1)
     torch.testing.assert_close(VEAttack(encoder, steps=2, **options).run(x).objective[0, 1], -cosines.mean())
 
 
@@ -143,7 +144,7 @@ def test_qwens_tokens_are_laid_out_where_they_lie(name):
     marked = x.clone()
     marked[..., 40:48, 72:80] = 1 - marked[..., 40:48, 72:80]
     change = (encoder.tokens(marked) - encoder.tokens(x)).norm(dim=-1)
-    _, maps = encoder.view_maps(tiny.pillow(x[0]), change)
+    maps = encoder.tower.to_grid(change, encoder.grid(x))
     assert (maps[0] > 1e-3).nonzero().tolist() == [[5, 9]]
 
 

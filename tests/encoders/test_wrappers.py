@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torchvision.transforms import Normalize, Resize
 
 from paattack_plugin import AttackVLM, Encoder, PAAttack, VEAttack
@@ -73,6 +74,33 @@ def test_distributed_data_parallel_still_trains_afterwards(vit, prototypes, x, t
         assert vit.blocks[0].attn.qkv.weight.grad.any()
     finally:
         dist.destroy_process_group()
+
+
+def test_adversarial_training_under_fsdp2_takes_the_unsharded_models_steps(prototypes, x, tmp_path):
+    def train(model):
+        optimizer, encoder, seen = torch.optim.SGD(model.parameters(), 0.1), Encoder(model), []
+        for loss in (
+            lambda images: model(images).square().mean(),
+            lambda images: encoder.tokens(images).sin().mean(),
+        ) * 2:
+            seen.append(attack(model, prototypes)(x))
+            optimizer.zero_grad()
+            loss(seen[-1]).backward()
+            optimizer.step()
+        return torch.stack(seen), tiny.prototypes(model)
+
+    expected, expected_prototypes = train(tiny.vit())
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        sharded, mesh = tiny.vit(), dist.init_device_mesh("cpu", (1,))
+        for module in (*sharded.blocks, sharded):
+            fully_shard(module, mesh=mesh)
+        seen, built = train(sharded)
+    finally:
+        dist.destroy_process_group()
+    assert ((seen - expected).abs() < 1e-6).float().mean() > 0.99
+    assert not torch.equal(seen[1], seen[2])
+    torch.testing.assert_close(built.tokens, expected_prototypes.tokens)
 
 
 def test_a_wrappers_own_resizing_is_used(vit):

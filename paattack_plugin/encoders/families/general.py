@@ -66,7 +66,7 @@ class GeneralTower(TransformersTower):
     def usual_processor(self) -> Any:
         raise ValueError(f"{type(self.owner).__name__} was not loaded with a processor; pass processor=...")
 
-    def fitting_settings(self, images: Any) -> dict[str, Any]:
+    def fitting_settings(self, image_processor: Any) -> dict[str, Any]:
         from transformers import PROCESSOR_MAPPING, PixtralProcessor
 
         config = self.owner.config

@@ -49,16 +49,18 @@ class TransformersTower(Tower):
     @cached_property
     def processor(self) -> Any:  # type: ignore[override]
         """The image processor saved with the model, unless `use_processor` gave another."""
-        images = saved_image_processor(self.owner)
-        return images and processors.configured(images, self.fitting_settings(images))
+        image_processor = saved_image_processor(self.owner)
+        return image_processor and processors.configured(image_processor, self.fitting_settings(image_processor))
 
     def use_processor(self, processor: Any) -> None:
         processors.image_processor_of(processor)  # refuses anything else
         self.processor = processor
 
-    def fitting_settings(self, images: Any) -> dict[str, Any]:
+    def fitting_settings(self, image_processor: Any) -> dict[str, Any]:
         """What brings a saved processor up to date with a tower of another resolution."""
-        return {} if self.takes_any_size or self.size is None else processors.settings_for_size(images, self.size)
+        if self.takes_any_size or self.size is None:
+            return {}
+        return processors.settings_for_size(image_processor, self.size)
 
     def usual_processor(self) -> Any:
         from transformers import CLIPImageProcessor
@@ -75,8 +77,8 @@ class TransformersTower(Tower):
     def pipeline(self, normalization: Normalization, rounded: bool) -> Pipeline:
         stated = {"do_normalize": True, "image_mean": normalization.mean, "image_std": normalization.std}
         settings = {} if normalization == self.normalization else stated
-        images = processors.image_processor_of(self.processor or self.usual_processor(), **settings)
-        return processors.ProcessorPipeline(images, rounded)
+        image_processor = processors.image_processor_of(self.processor or self.usual_processor(), **settings)
+        return processors.ProcessorPipeline(image_processor, rounded)
 
     def preprocessing(self) -> dict[str, Any]:
         return processors.describe(self.processor or self.usual_processor())
@@ -124,13 +126,13 @@ def saved_image_processor(model: Any) -> Any:
     if not name or (Path(name).is_dir() and not any(map(Path.exists, files))):
         return None
     try:
-        images = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        image_processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
         raise ValueError(
             f"The processor of {name} cannot be loaded ({error}). Load it yourself and pass processor=..."
         ) from error
     whole = transformers.PROCESSOR_MAPPING.get(type(model.config), None)
-    return processors.image_processor_of(images, **getattr(whole, "images_kwargs", {}))
+    return processors.image_processor_of(image_processor, **getattr(whole, "images_kwargs", {}))
 
 
 def _embeds_patches(module: nn.Module) -> bool:
