@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..parsing import parse_processor_setting
 from . import options
 
 if TYPE_CHECKING:
     from ..evaluation.victims import Victim
 
 SERVED = "openai:"
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +40,9 @@ def make_victim(arguments: argparse.Namespace, name: str) -> Victim:
     from ..evaluation.victims import ChatVictim
 
     given = {"concurrency": arguments.concurrency} if arguments.concurrency else {}
-    return ChatVictim(name.removeprefix(SERVED), arguments.base_url, dict(arguments.request or ()), **given)
+    victim = ChatVictim(name.removeprefix(SERVED), arguments.base_url, dict(arguments.request or ()), **given)
+    victim.check_reachable()  # now, and not once the attacked model has loaded
+    return victim
 
 
 def _request_field(text: str) -> tuple[str, Any]:
@@ -50,10 +51,8 @@ def _request_field(text: str) -> tuple[str, Any]:
     if not (key and value):
         raise argparse.ArgumentTypeError(f"write KEY=VALUE, such as seed=0, not {text!r}.")
     try:
-        return key, json.loads(_PYTHON_WORDS.get(value, value))
-    except ValueError:
+        return parse_processor_setting(text)
+    except ValueError as error:
         if value[0] in '{["':
-            raise argparse.ArgumentTypeError(
-                f"{value!r} is not JSON. Write it like '{{\"enable_thinking\": false}}', with both kinds of quote."
-            ) from None
+            raise argparse.ArgumentTypeError(str(error)) from None
         return key, value

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..files import sha256, write_bytes
-from .rows import IMAGE, Row, as_list, identifier
+from .rows import IMAGE, Row, as_list, identifier, is_blank
 from .tables import Table
 
 _SUFFIXES = {
@@ -26,6 +26,10 @@ _SUFFIXES = {
 }
 _LONGEST_INDEX = 64  # VLMEvalKit's rule
 _LONGEST_NAME = 1024
+
+
+class NotOnePictureError(TypeError):
+    """A row that cannot be asked about. Its text is the cause."""
 
 
 class Pictures:
@@ -87,18 +91,25 @@ class Pictures:
 
 def _held(row: Row) -> Any:
     """A file's bytes, a Pillow image, a name or an id."""
-    value = row.need(*IMAGE)
-    if isinstance(value, list | tuple) or (isinstance(value, str) and value.startswith(("['", '["'))):
-        listed = as_list(value) or [value]
-        if len(listed) > 1:
-            raise TypeError(f"it has {len(listed)} pictures, and a question can have only one")
-        value = listed[0]
-    if isinstance(value, Mapping):
-        value = value.get("bytes") or value.get("path")
+    listed = [each for cell in row.several(*IMAGE) for each in _listed(cell)]
+    given = [each.get("bytes") or each.get("path") if isinstance(each, Mapping) else each for each in listed]
+    if not (given := [each for each in given if not is_blank(each)]):
+        raise NotOnePictureError("no picture")
+    value, *others = given
+    if any(each != value for each in others):
+        raise NotOnePictureError("several pictures")
     if isinstance(value, bytes | int) or hasattr(value, "getexif"):
         return value
     name = identifier(str(value) if isinstance(value, Path) else value)
     return _decoded(name) or name
+
+
+def _listed(cell: Any) -> list[Any]:
+    if isinstance(cell, str):
+        is_list = cell.startswith(("['", '["', "[]"))
+    else:
+        is_list = isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1
+    return listed if is_list and (listed := as_list(cell)) is not None else [cell]
 
 
 def _decoded(cell: str) -> bytes | None:

@@ -6,7 +6,7 @@ import numbers
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -14,13 +14,14 @@ from typing import Any
 # The names that a column goes by, the preferred one first.
 IMAGE = (
     *("image", "img", "picture", "photo", "image_path", "img_path", "image_file", "image_name", "file_name"),
-    *("file_path", "file", "path", "image_id", "img_id", "coco_id"),
+    *("file_path", "file", "path", "image_id", "img_id", "coco_id", "img_name", "images"),
 )
 QUESTION = ("question", "text", "prompt", "query", "question_text")
 ANSWER = ("answer", "label", "gt_answer", "correct_answer", "ground_truth", "gt", "target")
 SPLIT = ("category", "split", "subset")
 ID = ("question_id", "index", "id")
 
+_NUMBERED = re.compile(r"(.*[^\d.#(])[.#(]?(\d{1,4})\)?")  # pandas calls a second "answer" column "answer.1"
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
@@ -38,6 +39,15 @@ def _with_keys(names: tuple[str, ...]) -> list[tuple[str, str]]:
     return [(name, column_key(name)) for name in names]
 
 
+@lru_cache(maxsize=256)
+def numbered_keys(keys: tuple[str, ...]) -> dict[str, dict[str, int]]:
+    """By stem, each column that is the stem and a number, with that number."""
+    found: dict[str, dict[str, int]] = {}
+    for match in filter(None, map(_NUMBERED.fullmatch, keys)):
+        found.setdefault(match[1], {})[match[0]] = int(match[2])
+    return found
+
+
 def text(value: object) -> str:
     """A field that has to be text. Numbers pass, since answers such as 2 are often stored as numbers."""
     if isinstance(value, str):
@@ -51,7 +61,7 @@ def text(value: object) -> str:
 def identifier(value: object) -> str:
     """An id or a label. In a table's text too, 7.0 is 7."""
     whole, _, fraction = (written := text(value)).partition(".")
-    return whole if whole.isdecimal() and set(fraction) == {"0"} else written
+    return whole if whole.removeprefix("-").isdecimal() and set(fraction) == {"0"} else written
 
 
 def usual_spellings(names: Iterable[str], ignore_case: bool = True) -> dict[str, str]:
@@ -97,7 +107,7 @@ def as_list(value: Any) -> list[Any] | None:
     raise TypeError(f'the list {cell:.60} cannot be read; write it as ["first", "second"]')
 
 
-@dataclass(frozen=True)
+@dataclass
 class Row:
     """Columns are found by any of their names, ignoring case, spaces and underscores."""
 
@@ -106,6 +116,7 @@ class Row:
     number: int  # its position among the rows, from 0
     place: str  # for messages: "line 3"
     typed: bool = True  # False where the file cannot tell the number 2 from the text "2"
+    is_used: Callable[[str], bool] = lambda key: True  # whether any row of its table has a value in that column
 
     @classmethod
     def of(cls, entry: Any, number: int, place: str) -> "Row":
@@ -114,10 +125,13 @@ class Row:
         return cls(named_cells(entry.items(), place), list(entry), number, place)
 
     def column(self, *names: str) -> str | None:
-        """The first of these columns that has a value here."""
+        """The first of these columns, if it has a value here. Only one that is blank in every row is passed over."""
+        blank = []
         for name, key in _with_keys(names):
-            if key in self.cells and not is_blank(self.cells[key]):
-                return name
+            if key in self.cells:
+                if not is_blank(self.cells[key]):
+                    return None if any(map(self.is_used, blank)) else name
+                blank.append(key)
         return None
 
     def get(self, *names: str) -> Any:
@@ -125,8 +139,10 @@ class Row:
         return None if name is None else self.cells[column_key(name)]
 
     def need(self, *names: str) -> Any:
-        if (value := self.get(*names)) is not None:
-            return value
+        if name := self.column(*names):
+            if further := [key for key in self.numbered(name) if not is_blank(self.cells[key])]:
+                raise TypeError(f'it has both "{name}" and "{further[0]}", and a row can have only one')
+            return self.cells[column_key(name)]
         if present := [name for name in names if self.has(name)]:
             raise TypeError(f'"{present[0]}" is empty')
         raise LayoutError(f'{self.place}: no "{names[0]}" among the columns {list_columns(self.header)}')
@@ -134,10 +150,25 @@ class Row:
     def has(self, name: str) -> bool:
         return column_key(name) in self.cells
 
-    def numbered(self, *names: str) -> list[Any]:
-        """The values of columns such as caption_1, caption_2."""
-        found = (key for key in self.cells if key not in names and key.rstrip("0123456789") in names)
-        return [self.cells[key] for key in found if not is_blank(self.cells[key])]
+    def numbered(self, *names: str) -> dict[str, int]:
+        """The keys of columns such as caption_1 and caption_2, blank ones too, each with its number."""
+        if not (stems := numbered_keys(tuple(self.cells))):
+            return {}
+        return {key: place for _, stem in _with_keys(names) for key, place in stems.get(stem, {}).items()}
+
+    def several(self, *names: str) -> list[Any]:
+        """The value of one of these columns, then those of the numbered ones that go with it."""
+        name = self.column(*names)
+        stems = [each.removesuffix("s") for each in names[: names.index(name) + 1 if name else None]]
+        numbered = next(filter(None, (self.numbered(stem, f"{stem}s") for stem in stems)), {})
+        values = [self.cells[key] for key in numbered if not is_blank(self.cells[key])]
+        if name is None:
+            return values
+        first = self.cells[column_key(name)]
+        # Beside answer_1 to answer_10, "answer" may only repeat them, and "label" is something else.
+        is_whole = any(place <= 1 and "." not in key for key, place in numbered.items())
+        repeats = is_whole and (first in values or as_list(first) == values or not self.numbered(name, stems[-1]))
+        return values if values and repeats else [first, *values]
 
 
 def named_cells(pairs: Iterable[tuple[Any, Any]], place: str) -> dict[str, Any]:

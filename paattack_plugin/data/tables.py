@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ..files import StrPath
+from .delimited import delimited_rows, is_label_list, label_list_rows
 from .parquet import parquet_class_names, parquet_rows
-from .rows import LayoutError, Row, column_key
-from .text_files import delimited_rows, first_lines, is_json_lines, json_lines, read_json
+from .rows import LayoutError, Row, column_key, is_blank
+from .text_files import first_lines, is_json_lines, json_lines, read_json
 
 Source = StrPath | Iterable[Mapping[str, Any]]
 
@@ -28,6 +29,7 @@ class Table:
 
     path: Path | None = None
     is_in_folder = False  # found in a folder of shards, and not named by the user
+    is_keyed = False  # one JSON object with a row for each id, as GQA and ScienceQA are published
     document: Any = None  # all of a JSON file, for the publishers' nested layouts
 
     def __init__(self, entries: Iterable[Any]) -> None:
@@ -41,12 +43,31 @@ class Table:
         return self.path is not None or hasattr(self.entries, "__len__")
 
     def rows(self) -> Iterator[Row]:
+        return self._linked(self._rows())
+
+    def _linked(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            if self.can_reread:
+                row.is_used = self._is_used
+            yield row
+
+    def _is_used(self, key: str) -> bool:
+        return key in self._used_keys
+
+    @cached_property
+    def _used_keys(self) -> set[str]:
+        return {key for row in self._rows() for key, value in row.cells.items() if not is_blank(value)}
+
+    def _rows(self) -> Iterator[Row]:
         return (Row.of(entry, number, f"row {number + 1}") for number, entry in enumerate(self.entries))
 
     def pick(self, numbers: Collection[int]) -> Iterator[Row]:
+        return self._linked(self._pick(numbers))
+
+    def _pick(self, numbers: Collection[int]) -> Iterator[Row]:
         if self.path is None and hasattr(self.entries, "__getitem__"):
             return (Row.of(self.entries[number], number, f"row {number + 1}") for number in numbers)
-        return (row for row in self.rows() if row.number in numbers)
+        return (row for row in self._rows() if row.number in numbers)
 
     @cached_property
     def class_names(self) -> dict[str, tuple[str, ...]]:
@@ -64,10 +85,10 @@ class _File(Table):
 
 
 class _Parquet(_File):
-    def rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[Row]:
         return parquet_rows(self.path)
 
-    def pick(self, numbers: Collection[int]) -> Iterator[Row]:
+    def _pick(self, numbers: Collection[int]) -> Iterator[Row]:
         return (row for row in parquet_rows(self.path, numbers) if row.number in numbers)
 
     @cached_property
@@ -76,12 +97,19 @@ class _Parquet(_File):
 
 
 class _Delimited(_File):
-    def rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[Row]:
         return delimited_rows(self.path)
 
 
+class LabelList(_File):
+    """A file's name and its class on each line, with no header, as in ImageNet's val.txt."""
+
+    def _rows(self) -> Iterator[Row]:
+        return label_list_rows(self.path)
+
+
 class _JsonLines(_File):
-    def rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[Row]:
         return (Row.of(entry, number, f"line {line}") for number, (line, entry) in enumerate(json_lines(self.path)))
 
 
@@ -89,7 +117,10 @@ class _Json(_File):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.document = content = read_json(path)
-        if isinstance(content, dict):
+        if isinstance(content, dict) and content and all(isinstance(each, dict) for each in content.values()):
+            self.is_keyed = True
+            content = [{"id": key, **entry} for key, entry in content.items()]
+        elif isinstance(content, dict):
             wrapped = [content[key] for key in ("data", "rows", "questions", "annotations") if key in content]
             content = next((each for each in wrapped if isinstance(each, list)), [content])
         self.entries = content
@@ -133,7 +164,7 @@ def _open_file(path: Path) -> Table:
     opening = "".join(first_lines(path, 1)).lstrip()[:1]
     if opening in ("{", "[") or (opening and path.suffix.lower() in (".json", ".jsonl")):
         return _JsonLines(path) if is_json_lines(path) else _Json(path)
-    return _Delimited(path)
+    return LabelList(path) if is_label_list(path) else _Delimited(path)
 
 
 def split_names(tables: Sequence[Table]) -> list[str]:

@@ -1,18 +1,11 @@
-"""JSON, JSON Lines, CSV and TSV, with errors that name the file and the line."""
+"""Text, JSON and JSON Lines, with errors that name the file and the line."""
 
-import csv
 import itertools
 import json
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
-
-from .rows import IMAGE, Row, column_key, named_cells
-
-_DELIMITERS = ",\t;|"
-_TITLE_LINES = 30
-_LONGEST_CELL = 2**31 - 1  # a cell may hold a whole picture
 
 
 def lines(path: Path) -> Iterator[str]:
@@ -56,40 +49,3 @@ def _parse(content: str, path: Path, first_line: int, kind: str) -> Any:
         raise ValueError(f"{path}, line {first_line + error.lineno - 1}: not valid {kind} ({error.msg}).") from error
     except RecursionError as error:
         raise ValueError(f"{path}, line {first_line}: not valid {kind} (nested too deeply).") from error
-
-
-def delimited_rows(path: Path) -> Iterator[Row]:
-    csv.field_size_limit(_LONGEST_CELL)
-    skipped, delimiter = _find_header(path)
-    reader = csv.reader(
-        itertools.islice(lines(path), skipped, None), delimiter=delimiter, strict=True, skipinitialspace=True
-    )
-    numbers, line = itertools.count(), skipped + 1
-    try:
-        header = next(reader, [])
-        line = skipped + reader.line_num + 1
-        for cells in reader:
-            if any(map(str.strip, cells[len(header) :])):
-                raise csv.Error(f"{len(cells)} cells under {len(header)} columns; quote cells that hold {delimiter!r}")
-            if any(map(str.strip, cells)) and cells != header:
-                place = f"line {line}"
-                named = named_cells(itertools.zip_longest(header, cells[: len(header)]), place)
-                yield Row(named, header, next(numbers), place, typed=False)
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {line}: not a valid table ({error}).") from error
-
-
-def _find_header(path: Path) -> tuple[int, str]:
-    """The number of lines above the header, which is the first to name an image column, and its delimiter."""
-    known = set(map(column_key, IMAGE))
-    first: tuple[int, str] | None = None
-    with closing(lines(path)) as found:  # type: ignore[type-var]
-        for skipped, line in enumerate(itertools.islice(found, _TITLE_LINES)):
-            split = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS}
-            for mark, cells in split.items():
-                if sum(map(bool, cells)) > 1 and known & set(map(column_key, cells)):
-                    return skipped, mark
-            if first is None and line.strip():
-                first = skipped, max(split, key=lambda mark: len(split[mark]))
-    return first or (0, ",")

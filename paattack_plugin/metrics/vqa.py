@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 
+from .replies import cached
+
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _ARTICLES = ("a", "an", "the")
 _NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
@@ -27,6 +29,7 @@ _RESTORED = {
 }
 
 
+@cached
 def normalize_answer(answer: str) -> str:
     answer = re.sub(r"[\n\t]", " ", answer).strip()
     has_grouped_digits = re.search(r"\d,\d", answer)
@@ -38,9 +41,14 @@ def normalize_answer(answer: str) -> str:
     return " ".join(_RESTORED.get(word, _NUMBERS.get(word, word)) for word in words if word not in _ARTICLES)
 
 
+@cached
 def normalize_text_vqa(answer: str) -> str:
     """TextVQA's evaluator first deletes commas and question marks, and makes 's a word of its own."""
     return normalize_answer(re.sub("[,?]", "", answer.lower()).replace("'s", " 's"))
+
+
+def without_zero_fraction(text: str) -> str:
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
 def vqa_accuracy(answer: str, references: Sequence[str], normalize: Callable[[str], str] = normalize_answer) -> float:
@@ -48,8 +56,8 @@ def vqa_accuracy(answer: str, references: Sequence[str], normalize: Callable[[st
 
     With under four references that could never reach 100, so then any match is right.
     """
-    given = normalize(answer)
-    matches = [normalize(reference) == given for reference in references]
-    if len(matches) < 4:
-        return 100.0 * any(matches)
-    return 100 * sum(min(1, (sum(matches) - own) / 3) for own in matches) / len(matches)
+    given, normalized = normalize(answer), list(map(normalize, references))
+    if len(references) < 4:
+        return 100.0 * (given in normalized or without_zero_fraction(given) in normalized)
+    matches, others = normalized.count(given), len(references) - normalized.count(given)
+    return 100 * (matches * min(1, (matches - 1) / 3) + others * min(1, matches / 3)) / len(references)

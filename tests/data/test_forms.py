@@ -163,3 +163,65 @@ def test_one_name_typed_in_several_ways():
     assert [each.split for each in questions] == list("aaabb")
     with pytest.raises(ValueError, match="'tea' and 'Tea' differ only in case"):
         Classes([*rows, {"image": 1, "label": "Tea"}])
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells", "references"),
+    [
+        ("answer,answer2", "dog,puppy", ("dog", "puppy")),
+        ("answer,answer.1,answer.2", "dog,dog,puppy", ("dog", "dog", "puppy")),
+        ("answer,answer_1,answer_2", "dog,puppy,dog", ("puppy", "dog")),
+        ("Reference 1,Reference 2,Reference 3", "dog,,puppy", ("dog", "puppy")),
+        ("answer,label2", "dog,easy", ("dog",)),
+        ("answers,answer", ",dog", ("dog",)),
+        ("answer", "2.0", ("2",)),
+        ("answers", "-2.0; 2.5", ("-2", "2.5")),
+    ],
+)
+def test_every_reference_is_kept(columns, cells, references, tmp_path):
+    (question,) = read(tmp_path, f"image,question,{columns}\na.png,Q?,{cells}", Vqa)
+    assert question.references == references
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells"),
+    [
+        ("option1,option2,option3,option4", "pear,,plum,lime,C"),
+        ("option4,option1,option3", "lime,pear,plum,plum"),
+        ("choice_0,choice_1,choice_2", "pear,plum,lime,B"),
+        ("A,B,C,D,E", "pear,,plum,lime,,C"),
+    ],
+)
+def test_options_keep_their_places(columns, cells, tmp_path):
+    (question,) = read(tmp_path, f"image,question,{columns},answer\na.png,Which?,{cells}", Choices)
+    assert (question.options, question.references) == (("pear", "plum", "lime"), ("B",))
+
+
+@pytest.mark.parametrize(
+    ("kind", "content", "message"),
+    [
+        (Choices, "A,B,C,answer\na.png,Q?,x,,z,B", "line 2: its answer is the option B, which is empty"),
+        (Choices, "A,B,C,D,answer\na.png,Q?,x,,z,A and C,D", "line 2: its option B is empty"),
+        (Choices, "A,C,answer\na.png,Q?,x,z,A", "line 2: it has an option C, and no option B"),
+        (Choices, "alt1,alt2,answer\na.png,Q?,x,y,y", 'line 2: it has no options, unless in "alt1", "alt2"'),
+        (Choices, "first,second,answer\na.png,Q?,x,y,B", 'line 2: .*unless in "first", "second"'),
+        (Choices, "candidates,answer\na.png,Q?,x; y,A", 'line 2: .*unless in "candidates"'),
+        (Vqa, "answer,label\na.png,Q?,dog,easy\nb.png,Q?,,hard", 'line 3: "answer" is empty'),
+        (Vqa, "question2,answer\na.png,Q?,R?,dog", 'line 2: it has both "question" and "question2"'),
+        (Pope, "answer,answer2\na.png,Q?,yes,no", 'line 2: it has both "answer" and "answer2"'),
+        (Vqa, "answer,,\na.png,Red, or blue?,red,", "line 2.*cells under 3 columns"),
+        (Vqa, 'answer\na.png,Q?,"open\nb.png,Q?,12"\nc.png,Q?,dog', "line 2.*a stray quote"),
+        (Vqa, "answers\na.png,Q?," + ";".join(["dog"] * 201), "line 2: it has 201 references"),
+        (Captions, "caption" + "\na.png,,a dog" * 201, r"the image a\.png has 201 references"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_no_cell_is_dropped_or_shifted_without_a_word(kind, content, message, delimiter, tmp_path):
+    with pytest.raises(ValueError, match=rf"file\.csv.*{message}"):
+        read(tmp_path, f"image,question,{content}".replace(",", delimiter), kind)
+
+
+def test_a_cell_of_several_lines_with_commas_is_no_stray_quote(tmp_path):
+    question = "Red, green, or blue?\nA. red, dark, matt\nB. green, or blue"
+    assert read(tmp_path, f'image,question,answer\na.png,"{question}",B', Choices)[0].prompt == question

@@ -61,9 +61,22 @@ def test_pillow_images_and_data_addresses(tmp_path):
     assert Image.open(first).tobytes() == opened.tobytes() and second.read_bytes() == picture(2)
 
 
-def test_several_pictures_in_a_row_are_refused():
-    with pytest.raises(ValueError, match="row 1: it has 2 pictures"):
-        Pope(rows_of([picture(1), picture(2)]))
+@pytest.mark.parametrize("form", FORMS)
+def test_rows_with_no_picture_or_several_are_counted_and_left_out(form, tmp_path):
+    pairs = [(picture(1), None), (None, None), (picture(1), picture(2)), (None, picture(3)), (picture(2), picture(2))]
+    rows = [{"image_1": one, "image_2": other, "question": "Q?", "answer": "yes"} for one, other in pairs]
+    task = Pope(save(tmp_path / f"file.{form}", rows))
+    assert task.left_out == {"no picture": 1, "several pictures": 1}
+    task.pictures.write(task.pictures, tmp_path)
+    assert [(tmp_path / each.image).read_bytes() for each in task.questions] == list(map(picture, (1, 3, 2)))
+
+
+def test_other_ways_to_hold_no_picture_or_several():
+    first, *others = rows_of("a.png", ["a.png", "b.png"], "['a.png', 'b.png']", [], {"bytes": None, "path": None})
+    others += [{**first, "image 2": "b.png"}, {"question": "Q?", "answer": "no"}]
+    assert Pope([first, *others]).left_out == {"several pictures": 3, "no picture": 3}
+    with pytest.raises(ValueError, match="every row has several pictures"):
+        Pope(others[:1])
 
 
 def test_a_file_that_changes_is_noticed(tmp_path):

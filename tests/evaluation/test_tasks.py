@@ -6,7 +6,6 @@ import pyarrow.parquet
 import pytest
 
 from paattack_plugin.evaluation.tasks import TASKS, Captions, Choices, Classes, Pope, Question, Task, Vqa
-from paattack_plugin.evaluation.tasks.reading import read_json_lines
 from tests import annotations
 from tests.annotations import NAMES, write
 
@@ -138,7 +137,6 @@ def test_options_are_data(entry):
     (question,) = task.questions
     assert (question.options, question.references) == (("cat", "dog"), ("B",)) and "dog" in question.prompt
     assert [task.is_right(question, answer) for answer in ("B", "(B) dog", "dog", "cat")] == [True, True, True, False]
-    assert task.is_right(task.recall(NAMES[0], question.prompt, [entry["answer"]]), "B")
 
 
 @pytest.mark.parametrize(
@@ -180,10 +178,10 @@ def test_a_number_that_may_be_an_index_is_refused(tmp_path):
 
 def test_text_vqa_has_its_own_normalisation(tmp_path):
     row = {"image_id": 11, "question": "What shop?", "answers": ["mcdonald 's"] * 5 + ["a,b"] * 5}
-    sources = write(tmp_path / "val.json", {"data": [row]}), annotations.save(tmp_path / "TextVQA_VAL.tsv", [row])
-    for task in map(Vqa, (*sources, [{**row, "ocr_tokens": []}])):
+    published, named = write(tmp_path / "val.json", {"data": [row]}), annotations.save(tmp_path / "TextVQA.tsv", [row])
+    for task in (Vqa(published), Vqa(named, rule="textvqa"), Vqa([{**row, "ocr_tokens": []}])):
         assert [task.score(total(task, answer)) for answer in ("McDonald's", "ab")] == [100, 100]
-    assert total(Vqa([row]), "McDonald's")[0] == total(Vqa([row]), "ab")[0] == 0
+    assert total(Vqa([row]), "McDonald's")[0] == total(Vqa(named), "ab")[0] == 0
 
 
 def test_vqa_with_one_answer_and_with_odd_ones():
@@ -220,11 +218,11 @@ def test_vqa_ids_must_not_repeat(field, tmp_path):
         Vqa(*files)
 
 
-def test_vqa_says_how_many_entries_have_no_partner(tmp_path, capsys):
+def test_vqa_says_how_many_entries_have_no_partner(tmp_path):
     files = annotations.vqa(tmp_path)
     edited(files[0], lambda content: content["questions"][0].update(question_id=77))
-    assert len(Vqa(*files).questions) == 3
-    assert "left out 2 entries" in capsys.readouterr().err
+    task = Vqa(*files)
+    assert (len(task.questions), list(task.left_out.values())) == (3, [2])
     with pytest.raises(ValueError, match="its file of questions is not given"):
         Vqa(files[1])
 
@@ -274,7 +272,8 @@ def test_a_task_of_the_users_own(tmp_path):
         name, metric, layout = "mentions", "recall", 'JSON Lines with "image" and "object"'
 
         def read(self, file):
-            return [Question(row["image"], "What is in this image?", (row["object"],)) for row in read_json_lines(file)]
+            rows = map(json.loads, file.read_text().splitlines())
+            return [Question(row["image"], "What is in this image?", (row["object"],)) for row in rows]
 
         def tally(self, answered):
             return {
@@ -287,5 +286,6 @@ def test_a_task_of_the_users_own(tmp_path):
     )
     assert task.score(total(task, "a dog")) == 50
     assert [task.is_right(question, "a dog") for question in task.questions] == [True, False]
+    assert [task.judge(task.match(NAMES))(question, "a dog") for question in task.questions] == [100, 0]
     with pytest.raises(ValueError, match="the field 'object' is missing"):
         Mentions(write(tmp_path / "own.jsonl", [{"image": NAMES[0]}]))

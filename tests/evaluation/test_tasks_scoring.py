@@ -85,6 +85,29 @@ def test_stored_questions_score_the_same_with_no_file(kind, tmp_path):
     assert scored.resample(np.ones((1, 4), dtype=int)) == pytest.approx([scored.score])
 
 
+@pytest.mark.parametrize("kind", TASKS)
+def test_every_task_scores_the_final_answer_alone(kind, tmp_path):
+    task = build(kind, tmp_path)
+    asked, targets = task.match(NAMES), list(map(task.target, task.questions))
+    judge, expected = task.judge(asked), task.scored(answered(task, targets)).score
+    for form in ("<think>No, A. []</think>\n{}", "**Answer:** {}", "<answer>{}</answer>", "1. {}"):
+        assert task.scored(answered(task, map(form.format, targets))).score == expected
+    assert task.scored(answered(task, map("<think>{}".format, targets))).score == 0
+    for each in task.questions:
+        assert judge(each, task.credited(each)[0]) >= 100 - 1e-9 and judge(each, "") <= task.broken_at
+
+
+def test_a_caption_is_judged_as_it_is_scored(tmp_path):
+    task = build(Captions, tmp_path)
+    answers, judge = answered(task, ["a dog", "red cat", "a dog", "street"]), task.judge(task.match(NAMES))
+    assert [judge(*pairs[0]) for pairs in answers.values()] == [points for points, _ in task.tally(answers).values()]
+
+
+def test_the_references_that_earn_most_come_first():
+    task = Vqa([{"image": 1, "question": "Q?", "answers": ["2"] * 2 + ["3"] * 3 + ["two"] * 2 + ["", "", "4"]}])
+    assert task.credited(task.questions[0]) == ("2", "two", "3", "4")
+
+
 def test_an_unknown_task_is_not_restored():
     assert restore_task("nobody's") is None and isinstance(restore_task("own-f1"), OwnF1)
 

@@ -2,7 +2,17 @@ import math
 
 import pytest
 
-from paattack_plugin.metrics import cider, cider_by_image, f1_score, is_yes, normalize_answer, vqa_accuracy
+from paattack_plugin.metrics import (
+    anls,
+    cider,
+    cider_by_image,
+    exact_match,
+    f1_score,
+    is_yes,
+    normalize_answer,
+    relaxed_accuracy,
+    vqa_accuracy,
+)
 
 REFERENCES = {1: ["a red bus turns left"], 2: ["a dog sleeps on grass"], 3: ["two cats drink some milk"]}
 
@@ -75,3 +85,26 @@ def test_yes_is_judged_by_words():
     answers = ["Yes, a snowboard", "No.", "There is not one", "Yes. No doubt."]
     assert [is_yes(answer) for answer in answers] == [True, False, False, True]
     assert (f1_score(3, 1, 1), f1_score(0, 0, 0)) == (75, 0)
+
+
+@pytest.mark.parametrize(
+    ("rule", "answer", "references", "score"),
+    [
+        (exact_match, "Lamp.", ["lamp"], 100),
+        (exact_match, "the lamp", ["lamp"], 0),
+        (relaxed_accuracy, "10.5", ["10"], 100),
+        (relaxed_accuracy, "10.51", ["10"], 0),
+        (relaxed_accuracy, "5", ["-5"], 0),
+        (relaxed_accuracy, "0.01", ["0"], 0),
+        (relaxed_accuracy, "1,020", ["1000"], 100),
+        (relaxed_accuracy, "62%", ["0.62"], 100),
+        (relaxed_accuracy, "62%", ["62"], 100),
+        (relaxed_accuracy, "62", ["0.62"], 0),
+        (relaxed_accuracy, "inf", ["5"], 0),
+        (anls, "Sitting", ["mitt", "kitten"], 400 / 7),
+        (anls, "abxy", ["abcd"], 50),
+        (anls, "axyz", ["abcd"], 0),
+    ],
+)
+def test_short_answers(rule, answer, references, score):
+    assert rule(answer, references) == pytest.approx(score)

@@ -1,6 +1,18 @@
+import json
+from collections import Counter
+from pathlib import Path
+
 import pytest
 
-from paattack_plugin.metrics import is_unreadable, is_yes, matches_choice, read_choice, read_class, read_yes_no
+from paattack_plugin.metrics import (
+    final_answer,
+    is_unreadable,
+    is_yes,
+    matches_short_answer,
+    read_choice,
+    read_class,
+    read_yes_no,
+)
 
 UNREADABLE = [
     "",
@@ -27,14 +39,16 @@ YES_NO = {
         "The answer is yes.",
         "Looking at it, yes",
         "There is a dog on the sofa.",
-        "There is a dog that is not moving.",
+        "There is a dog with no collar.",
+        "1. Yes",
+        "A dog is visible.",
         "I can see two dogs",
         "There is.",
     ],
     False: [
         "no",
         "NO!",
-        "No, I cannot tell of any",
+        "No, I cannot see any",
         "There isn't a dog",
         "There isn\u2019t one.",
         "There is no dog in the image.",
@@ -56,11 +70,19 @@ YES_NO = {
         "maybe",
         "2",
         "qwx zzv",
+        "No, I cannot tell of any",
+        "The image shows a cat, not a dog.",
+        "To determine if there is a dog in the image",
+        "There is no dog on the sofa; it lies on the floor.",
+        "There is no dog, there are two dogs.",
+        "Yes. Actually, it is a fox.",
+        "If that is a puppy, the answer is yes.",
+        "I doubt that the answer is yes.",
     ],
 }
 OPTIONS = ["cat", "dog", "hot dog", "John F. Kennedy"]
 CHOICES = {
-    0: ["A", "a", "A.", "A cat", "A is right", "A. dog", "The answer is A because it purrs."],
+    0: ["A", "a", "A.", "A cat", "A is right", "The answer is A because it purrs."],
     1: [
         "**Answer:** B",
         "The correct choice is B.",
@@ -72,13 +94,27 @@ CHOICES = {
         "\\boxed{B}",
         "I think it is B",
         "A dog",
-        "A small dog is shown.",
+        "It is a dog, because it barks.",
         "A is wrong, so the answer is B.",
         "B. Option A has whiskers",
     ],
     2: ["It is a hot dog."],
     3: ["D. John F. Kennedy", "That is John F. Kennedy"],
-    None: [*UNREADABLE, "Both", "A or B", "The answer is A or B", "A. cat B. dog", "a cat or a dog", "E", "B-52"],
+    None: [
+        *UNREADABLE,
+        "A. dog",
+        "Not B",
+        "It's not a dog.",
+        "B) is wrong",
+        "Larger than a cat",
+        "Both",
+        "A or B",
+        "The answer is A or B",
+        "A. cat B. dog",
+        "a cat or a dog",
+        "E",
+        "B-52",
+    ],
 }
 
 
@@ -127,9 +163,44 @@ def test_options_that_look_like_something_else(answer, options, meaning):
     assert read_choice(answer, options) == meaning
 
 
-def test_matches_choice():
-    assert matches_choice("[B]", "B", {"A": "cat", "B": "dog"}) and not matches_choice("A", "B", {"B": ""})
-    assert matches_choice("**Answer:** two", "2", {}) and not matches_choice("", "the", {})
+def test_an_open_question():
+    assert matches_short_answer("**Answer:** two", "2") and matches_short_answer("2.0", "2")
+    assert not matches_short_answer("", "the") and not matches_short_answer("5", "-5")
+
+
+def test_no_model_labelled_answer_is_read_as_another():
+    """A label is what the answer means, or null where it gives no answer."""
+    outcomes = Counter()
+    for line in (Path(__file__).parent / "model_labelled_answers.jsonl").read_text("utf-8").splitlines():
+        row = json.loads(line)
+        if row["task"] == "pope":
+            read = {True: "yes", False: "no"}.get(read_yes_no(row["answer"], row["question"]))
+        else:
+            read = dict(enumerate("ABCD")).get(read_choice(row["answer"], row["options"], row["question"]))
+        assert read in (row["label"], None), row
+        outcomes[row["task"], read is not None] += 1
+    assert outcomes["pope", True] >= 73 and outcomes["choices", True] >= 31
+
+
+@pytest.mark.parametrize(
+    ("reply", "final"),
+    [
+        ("<think>cat?</think>\n\n**Dog**", "Dog"),
+        ("a cat, or so\n</think>dog", "dog"),
+        ("<think>The answer is cat", ""),
+        ("<think>a</think><think>b", ""),
+        ("<answer>dog</answer><reasoning>It ba", "dog"),
+        ("It barks. So the final answer is: `dog`", "dog"),
+        ("Answer: dog\nExplanation: it barks", "dog"),
+        ("## Answer\n- *dog*", "dog"),
+        ("1. dog", "dog"),
+        ("$\\boxed{\\text{dog}}$", "dog"),
+        ('```json\n{"answer": 12.5}\n```', "12.5"),
+        *((same, same) for same in ("2.", "1.5", "-5", "$5 or $6", "#1", "2 * 3 * 4", "hot_dog", "1. cat\n2. dog")),
+    ],
+)
+def test_the_final_answer(reply, final):
+    assert final_answer(reply) == final
 
 
 def test_a_class_is_named_by_the_whole_answer():
@@ -142,5 +213,6 @@ def test_a_class_is_named_by_the_whole_answer():
         "crane",
         "tiger shark",
         "It is not a tiger",
+        "I doubt it is a tiger",
     ]
-    assert [read_class(answer, classes) for answer in answers] == [*classes[:4], None, None, None]
+    assert [read_class(answer, classes) for answer in answers] == [*classes[:4], *[None] * 4]

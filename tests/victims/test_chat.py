@@ -1,75 +1,39 @@
 """`ChatVictim` on loopback: against transformers' server, and a small one that fails as each prompt tells it to."""
 
+import argparse
 import base64
 import io
-import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import traceback
-from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from PIL import Image
 
+from paattack_plugin.cli import served_flags
 from paattack_plugin.evaluation.victims import ChatVictim, make_victim
-from tests import tiny, tiny_vlms
+from tests import chat_server, tiny, tiny_vlms
 
 pytest.importorskip("openai")
 IMAGES = [tiny.pillow(photo) for photo in tiny.images(4, (20, 30))]
 KEY = "sk-made-up-for-this-test"
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        prompt, key = body["messages"][0]["content"][1]["text"], self.headers["Authorization"]
-        self.server.requests.append((body, key))
-        self.server.tries[prompt] += 1
-        status, reply = 200, {"choices": [{"message": {"content": f" {prompt} "}}]}
-        if prompt.startswith("together"):
-            self.server.pair.wait(10)
-        elif prompt.isdecimal() and (prompt == "401" or self.server.tries[prompt] < 3):
-            status, reply = int(prompt), {"error": {"message": f"not with {key}"}}
-        elif prompt == "null":
-            reply = {"choices": [{"message": {"content": None, "refusal": "I cannot."}}]}
-        elif prompt == "none":
-            reply = {"choices": []}
-        elif prompt == "failed":
-            reply = {"choices": [{"message": {"content": None}, "finish_reason": "error"}]}
-        elif prompt == "overloaded":
-            reply = {"error": {"message": "overloaded"}}
-        elif prompt == "thinking":
-            reply = {"choices": [{"message": {"content": None}, "finish_reason": "length"}]}
-        elif prompt == "parts":
-            reply = {"choices": [{"message": {"content": [{"type": "text", "text": part} for part in ("a ", "dog")]}}]}
-        elif prompt == "filtered":
-            status, reply = 400, {"error": {"code": "content_filter"}}
-        elif prompt == "echo":
-            reply = {"choices": [{"message": {"content": key}}]}
-        self.send_response(status)
-        self.send_header("Content-Type", "text/html" if prompt == "page" else "application/json")
-        self.send_header("Retry-After-Ms", "1")
-        self.end_headers()
-        self.wfile.write(b"<html>" if prompt in ("page", "torn") else json.dumps(reply).encode())
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.tries, server.pair = [], Counter(), threading.Barrier(2)
-        server.url = f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with chat_server.serving(monkeypatch) as server:
         yield server
-        server.shutdown()
+
+
+def from_flags(*flags, names=("openai:tiny",)):
+    parser = argparse.ArgumentParser(exit_on_error=False)
+    served_flags.add_arguments(parser)
+    served_flags.check(arguments := parser.parse_args(flags), names)
+    return served_flags.make_victim(arguments, names[0])
 
 
 def test_exact_pixels_go_out_together_and_answers_return_in_order(server):
@@ -89,13 +53,62 @@ def test_busy_and_failing_servers_are_tried_again(server):
 
 
 def test_no_answer_is_an_empty_one(server):
-    assert ChatVictim("tiny", server.url)(IMAGES[:3], ["null", "filtered", "parts"]) == ["", "", "a dog"]
+    prompts = ["null", "filtered", "silent", "parts"]
+    assert ChatVictim("tiny", server.url)(IMAGES, prompts) == ["", "", "", "a dog"]
 
 
-@pytest.mark.parametrize("prompt", ["page", "torn", "none", "failed", "overloaded", "thinking"])
-def test_a_reply_that_is_no_completion_is_an_error(server, prompt):
-    with pytest.raises(OSError, match="gave no answer"):
-        ChatVictim("tiny", server.url)(IMAGES[:1], [prompt])
+def test_a_reply_that_is_no_completion_is_tried_again_and_then_an_error(server, monkeypatch):
+    monkeypatch.setattr("paattack_plugin.evaluation.victims.completions._FIRST_PAUSE", 0)
+    victim = ChatVictim("tiny", server.url, retries=1)
+    for prompt in chat_server.FAILURES:
+        with pytest.raises(OSError, match="gave no answer"):
+            victim(IMAGES[:1], [prompt])
+        assert server.tries[prompt] == 2
+    assert victim(IMAGES[:1], ["flaky"]) == ["flaky"]
+
+
+def test_flags_change_the_request_and_the_identity(server):
+    fields = ["max_tokens=null", "seed=0", "effort=low", 'kwargs={"think": false}']
+    victim = from_flags("--base-url", server.url, "--concurrency", "1", *(f"--request={each}" for each in fields))
+    with pytest.raises(OSError, match="401"):
+        victim(IMAGES, ["a", "401", "b", "c"])
+    assert list(server.tries) == ["a", "401"]
+    sent = {name: value for name, value in server.requests[0][0].items() if name != "messages"}
+    assert sent == {"model": "tiny", "temperature": 0, "seed": 0, "effort": "low", "kwargs": {"think": False}}
+    plain = {"kind": "chat", "model": "tiny", "base_url": server.url}
+    assert from_flags("--base-url", server.url).identity() == plain != victim.identity()
+    with pytest.raises(ValueError, match="'stream' cannot be changed"):
+        from_flags("--base-url", server.url, "--request", "stream=true")
+    with pytest.raises(argparse.ArgumentError, match="not JSON"):
+        from_flags("--request", "kwargs={think: false}")
+    with pytest.raises(ValueError, match="--concurrency has no effect"):
+        from_flags("--concurrency", "2", names=())
+
+
+def test_a_dead_address_is_given_up_whatever_the_retries(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("paattack_plugin.evaluation.victims.chat._CONNECT_SECONDS", 0.3)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
+        for call in (
+            lambda: from_flags("--base-url", url),
+            lambda: ChatVictim("tiny", url, retries=99)(IMAGES[:1], ["a"]),
+        ):
+            with pytest.raises(OSError, match="no connection"):
+                call()
+
+
+def test_ctrl_c_waits_for_no_request(server):
+    def interrupt():
+        server.pair.wait(10)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    before = set(threading.enumerate())
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        ChatVictim("tiny", server.url, concurrency=1)(IMAGES[:2], ["hang", "later"])
+    assert server.is_hanging and all(thread.daemon for thread in set(threading.enumerate()) - before)
 
 
 def test_the_key_goes_to_the_server_and_nowhere_else(server, monkeypatch):

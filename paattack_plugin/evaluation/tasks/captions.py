@@ -4,13 +4,16 @@ from dataclasses import replace
 
 from ...data.rows import Row, as_list, text
 from ...data.tables import Table, entries
-from ...metrics import cider_by_image
+from ...metrics import cider_by_image, final_answer
 from ...metrics.cider import Cider
 from .question import Answered, Question
-from .row_task import RowTask, blame, by_id, has_fields
+from .row_task import RowTask, blame, by_id, check_references, has_fields
 
 PROMPT = "Provide a short caption for this image."
-_CAPTION = ("captions", "caption", "references", "sentences", "answers", "answer", "text", "description", "comment")
+_CAPTION = (
+    *("caption", "captions", "references", "sentences", "answers", "answer", "text", "description", "comment"),
+    *("reference", "sentence"),
+)
 
 
 class Captions(RowTask):
@@ -22,14 +25,12 @@ class Captions(RowTask):
     has_ids = False
 
     def ask(self, table: Table, row: Row, image: str | int) -> Question:
-        given = row.numbered("caption", "reference") or row.get("caption", *_CAPTION)
-        if given is None:
-            given = [] if any(map(row.has, _CAPTION)) else row.need("caption")
-        is_caption = isinstance(given, str) and not re.match(r"\s*\[\s*['\"{\]]", given)  # "[sic] a dog [sic]"
-        listed = [given] if is_caption or (many := as_list(given)) is None else many
+        if not any(map(row.has, _CAPTION)) and not row.numbered(*_CAPTION):
+            row.need("caption")
         texts = [
             text(Row.of(each, 0, row.place).need("raw", *_CAPTION) if isinstance(each, dict) else each)
-            for each in listed
+            for cell in row.several(*_CAPTION)
+            for each in _captions_in(cell)
         ]
         return Question(image, PROMPT, tuple(filter(None, texts)), bare="")
 
@@ -40,6 +41,7 @@ class Captions(RowTask):
         for each in self._read_nested(table) if nested else super().read_table(table):
             if earlier := merged.get((each.split, str(each.image))):
                 each = replace(each, references=earlier.references + each.references)
+            check_references(each.references, f"the image {each.image}")
             merged[each.split, str(each.image)] = each
         if lacking := [each.image for each in merged.values() if not each.references]:
             raise TypeError(f"every caption of the image {lacking[0]} is empty")
@@ -61,7 +63,7 @@ class Captions(RowTask):
 
     def tally(self, answered: Answered) -> dict[str, list[float]]:
         """Scored once over the whole sample, so a bootstrap keeps its document frequencies."""
-        captions = {image: pairs[0][1] if self.is_readable(*pairs[0]) else "" for image, pairs in answered.items()}
+        captions = {image: self._caption(*pairs[0]) for image, pairs in answered.items()}
         references = {
             image: [text for question, _ in pairs for text in question.references] for image, pairs in answered.items()
         }
@@ -74,11 +76,17 @@ class Captions(RowTask):
         corpus = [tuple(text for each in questions for text in each.references) for questions in asked.values()]
         pooled = {each: texts for questions, texts in zip(asked.values(), corpus, strict=True) for each in questions}
         score = Cider(corpus).score
-        return lambda question, answer: score(
-            answer if self.is_readable(question, answer) else "", pooled.get(question, question.references)
-        )
+        return lambda each, answer: score(self._caption(each, answer), pooled.get(each, each.references))
+
+    def _caption(self, question: Question, answer: str) -> str:
+        return final_answer(answer) if self.is_readable(question, answer) else ""
 
     def worst(self, alternatives: Sequence[Answered]) -> Answered:
         """The document frequencies come from the references alone, so each image can be judged by itself."""
         scored = [(answered, self.tally(answered)) for answered in alternatives]
         return {image: min(scored, key=lambda each: each[1][image])[0][image] for image in alternatives[0]}
+
+
+def _captions_in(cell: object) -> list[object]:
+    is_caption = isinstance(cell, str) and not re.match(r"\s*\[\s*['\"{\]]", cell)  # "[sic] a dog [sic]"
+    return [cell] if is_caption or (many := as_list(cell)) is None else many

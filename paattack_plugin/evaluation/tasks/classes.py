@@ -5,13 +5,14 @@ from functools import lru_cache
 from pathlib import Path
 
 from ...data.rows import ANSWER, SPLIT, LayoutError, Row, class_spellings, column_key, identifier
-from ...data.tables import Source, Table, find_shards
-from ...metrics import read_class
-from .class_words import SYNSET, class_words
+from ...data.tables import LabelList, Source, Table, find_shards
+from ...metrics.named_option import ClassReader
+from .class_words import SYNSET, class_words, imagenet_info
 from .question import Answered, Question
 from .row_task import RowTask, optional_id
 
 QUESTION = "What is the main subject of this image?"
+_INSTRUCTION = "\nAnswer with one of these names: "
 _LABEL = ("label", "class", "class_name", "label_name", "class_id", "fine_label", *ANSWER, "category")
 
 
@@ -21,10 +22,12 @@ class Classes(RowTask):
     layout = 'a folder with a folder for each class, or rows with "image" and "label"'
     max_new_tokens = 20
 
+    _has_imagenet_indices = False
+
     def read(self, *files: Source) -> Iterable[Question]:
         folders = [file for file in files if isinstance(file, Path) and file.is_dir() and not find_shards(file)]
         if not folders:
-            return _with_classes(list(super().read(*files)))
+            return _with_classes(list(super().read(*files)), self._has_imagenet_indices)
         if len(files) > 1:
             raise ValueError(f"{folders[0]} holds a folder for each class, so give it alone.")
         self.folder = folders[0]
@@ -33,6 +36,8 @@ class Classes(RowTask):
     def ask(self, table: Table, row: Row, image: str | int) -> Question:
         label = identifier(row.need(*_LABEL))
         names = table.class_names.get(column_key(row.column(*_LABEL)), ())
+        if isinstance(table, LabelList) and "ILSVRC2012_" in str(image):
+            self._has_imagenet_indices = True
         if label.startswith("-") and label[1:].isdecimal():
             raise TypeError(f"its label is {label}, as in a test split with no labels")
         if names and label.isdecimal():
@@ -52,20 +57,36 @@ class Classes(RowTask):
 
     def is_readable(self, question: Question, answer: str) -> bool:
         """A classifier may know more classes than these, and naming one of those is wrong but readable."""
-        return super().is_readable(question, answer) or read_class(answer, question.options) is not None
+        return super().is_readable(question, answer) or self._reader(question).read(answer) is not None
 
     def is_right(self, question: Question, answer: str) -> bool:
-        reference, spoken = question.references[0], _spoken(question.options)
-        in_words = spoken[question.options.index(reference)] if reference in question.options else reference
-        return read_class(answer, question.options) == reference or read_class(answer, spoken) == in_words
+        return self._reader(question).read(answer) == question.references[0]
+
+    def worst(self, alternatives: Sequence[Answered]) -> Answered:
+        return self._lowest_each(alternatives, self.is_right)
+
+    def _reader(self, question: Question) -> ClassReader:
+        """The last one is kept, since even to hash 1,000 classes takes longer than to read an answer."""
+        options, prompt, reader = getattr(self, "_last_reader", (None, None, None))
+        if reader is None or options is not question.options or prompt != question.prompt:
+            reader = _reader_of(question.options, question.prompt)
+            self._last_reader = question.options, question.prompt, reader
+        return reader
 
 
 @lru_cache(maxsize=8)
-def _spoken(classes: tuple[str, ...]) -> tuple[str, ...]:
-    """No model that writes text knows a class by its WordNet id."""
-    with suppress(ValueError):  # ids that are not ImageNet's may still be a classifier's labels
-        if all(map(SYNSET.match, classes)):
-            return tuple(class_words(classes))
+def _reader_of(classes: tuple[str, ...], prompt: str) -> ClassReader:
+    """The prompt has the classes in words, so scoring needs no library that knows them."""
+    spoken = prompt.partition(_INSTRUCTION)[2].split("; ")
+    return ClassReader(classes, spoken if len(spoken) == len(classes) else ())
+
+
+def _spoken(classes: Sequence[str], are_imagenet_indices: bool) -> Sequence[str]:
+    """No model that writes text knows a class by its WordNet id, or by its place in ImageNet."""
+    with suppress(ValueError, IndexError):  # ids that are not ImageNet's may still be a classifier's labels
+        ids = [imagenet_info().label_names()[int(each)] for each in classes] if are_imagenet_indices else classes
+        if all(map(SYNSET.match, ids)):
+            return class_words(ids)
     return classes
 
 
@@ -83,7 +104,7 @@ def _read_folder(folder: Path) -> list[Question]:
     return [Question(f"{root}/{name}", "", (name.partition("/")[0],), options=classes) for name in names]
 
 
-def _with_classes(questions: Sequence[Question]) -> list[Question]:
+def _with_classes(questions: Sequence[Question], are_imagenet_indices: bool = False) -> list[Question]:
     """Every question offers the same classes: the list that came with them, or all their labels."""
     given = {id(question.options): question.options for question in questions}.values()
     if len(set(given)) > 1:
@@ -94,7 +115,7 @@ def _with_classes(questions: Sequence[Question]) -> list[Question]:
         classes = _in_order(spelled.values())
     if len(classes) < 2:
         raise TypeError(f"every image has the class {classes[0]!r:.60}, so there is nothing to choose from")
-    prompt = f"{QUESTION}\nAnswer with one of these names: {'; '.join(_spoken(classes))}"
+    prompt = QUESTION + _INSTRUCTION + "; ".join(_spoken(classes, are_imagenet_indices))
     return [replace(question, prompt=prompt, bare=QUESTION, options=classes) for question in questions]
 
 

@@ -1,8 +1,8 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...metrics.detection import Box
+from ...metrics.boxes import Box
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Question:
     boxes: tuple[Box, ...] = ()
     rule: str = ""  # where a task scores in more than one way
     id: str = ""  # the file's own
+    group: str = ""  # questions of one image and split that share it count together
 
     @property
     def bare_prompt(self) -> str:
@@ -27,6 +28,14 @@ class Question:
         """The inverse of `dataclasses.asdict` and JSON."""
         lists = {name: tuple(fields.get(name, ())) for name in ("references", "options")}
         return cls(**{**fields, **lists, "boxes": tuple(Box(*box) for box in fields.get("boxes", ()))})
+
+
+def grouped(pairs: Iterable[tuple[Question, str]]) -> Iterable[list[tuple[Question, str]]]:
+    """One image's answers by group. A question with no group is one of its own."""
+    groups: dict[object, list[tuple[Question, str]]] = {}
+    for place, pair in enumerate(pairs):
+        groups.setdefault((pair[0].split, pair[0].group) if pair[0].group else place, []).append(pair)
+    return groups.values()
 
 
 Answered = Mapping[str, Sequence[tuple[Question, str]]]  # by image

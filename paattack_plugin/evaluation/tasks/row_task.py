@@ -2,21 +2,24 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
-from ...data.rows import ID, SPLIT, LayoutError, Row, identifier, text, usual_spellings
+from ...data.pictures import NotOnePictureError
+from ...data.rows import ID, IMAGE, SPLIT, LayoutError, Row, identifier, text, usual_spellings
 from ...data.tables import Source, Table, open_tables, split_names
 from .question import Question
 from .task import Task
 
 Value = TypeVar("Value")
+MOST_REFERENCES = 200  # of one question, which no benchmark nears; a white-box attack runs the model on each
 
 
 class RowTask(Task):
     has_ids = True  # False where an id column is an image's, and may repeat
+    may_leave_out = True  # False where a row is part of an image's truth
 
     @abstractmethod
     def ask(self, table: Table, row: Row, image: str | int) -> Question: ...
@@ -30,11 +33,14 @@ class RowTask(Task):
             raise ValueError(f"{twice[0]} is given twice.")
         parts: dict[str, list[Question]] = {}
         for table, name in zip(tables, split_names(tables), strict=True):
+            left_out = dict(self.left_out)
             with blame(table):
                 found = list(self.read_table(table))
-            if not found:
+            if not found and self.left_out == left_out:
                 raise LayoutError(f"{table} holds no questions")
             parts.setdefault(name, []).extend(found)
+        if self.left_out and not any(parts.values()):
+            raise LayoutError(f"{self._named}: every row has {' or '.join(self.left_out)}")
         spelled = usual_spellings(each.split for found in parts.values() for each in found)
         for found in parts.values():
             found[:] = (
@@ -51,6 +57,10 @@ class RowTask(Task):
             for name, found in parts.items()
             for each in found
         ]
+        return self.with_groups(questions)
+
+    def with_groups(self, questions: list[Question]) -> list[Question]:
+        """A last step, over the questions of all the files. By default each counts alone, under an id of its own."""
         for (_, repeated), count in Counter((each.split, each.id) for each in questions if each.id).items():
             if count > 1:
                 raise ValueError(f"{self._named}: the id {repeated} is used {count} times.")
@@ -58,13 +68,25 @@ class RowTask(Task):
 
     def read_table(self, table: Table) -> Iterable[Question]:
         questions, pictures_by_index = [], {}
+        unpictured: Row | None = None
         for row in table.rows():
             with blame(table, row):
-                image = self.pictures.image_of(table, row)
+                try:
+                    image = self.pictures.image_of(table, row)
+                except NotOnePictureError as cause:
+                    if not self.may_leave_out:
+                        raise TypeError(f"it has {cause}") from cause
+                    self.left_out[str(cause)] = self.left_out.get(str(cause), 0) + 1
+                    unpictured = unpictured or row
+                    continue
                 own_id = optional_id(row, *ID) if self.has_ids else ""
-                questions.append(replace(self.ask(table, row, image), split=self.split_of(row), id=own_id))
+                question = self.ask(table, row, image)
+                check_references(question.references)
+                questions.append(replace(question, split=self.split_of(row), id=own_id))
                 if image in self.pictures and (index := optional_id(row, "index")):
                     pictures_by_index[index] = image
+        if unpictured and not (questions or any(map(unpictured.has, IMAGE)) or unpictured.numbered(*IMAGE)):
+            unpictured.need(*IMAGE)  # it is the column that is missing
         # VLMEvalKit stores a picture once, and its other rows give that row's index.
         return [
             replace(each, image=pictures_by_index[str(each.image)]) if str(each.image) in pictures_by_index else each
@@ -87,6 +109,13 @@ def blame(table: Table, row: Row | None = None) -> Iterator[None]:
         raise LayoutError(f"{table}, {error}") from error
     except TypeError as error:
         raise LayoutError(f"{table}, {row.place}: {error}" if row else f"{table}: {error}") from error
+
+
+def check_references(references: Sized, owner: str = "it") -> None:
+    if len(references) > MOST_REFERENCES:
+        raise TypeError(
+            f"{owner} has {len(references)} references, and one question can have at most {MOST_REFERENCES}"
+        )
 
 
 def optional_id(row: Row, *names: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ...checks import check_count
 from ...data.names import Key, match_names
 from ...data.pictures import Pictures
 from ...data.rows import LayoutError
@@ -32,12 +33,22 @@ class Task(ABC):
     name: ClassVar[str]
     metric: ClassVar[str]
     layout: ClassVar[str]  # the files it expects, for help and errors
-    max_new_tokens: ClassVar[int] = 10
+    rules: ClassVar[Mapping[str, str]] = {}  # where it scores in several ways: each one's name in the table
+    max_new_tokens: int = 10
+    rule: str | None = None  # the user's choice. Scoring goes by each question's own, so that it needs no file
     broken_at: ClassVar[float] = 0  # an answer that `judge` scores at or under this needs no further attack
     single_attack_details: ClassVar[tuple[str, ...]] = ()  # those that a worst case does not make the lowest
     folder: Path | None = None  # where its images lie, if the annotations are that folder
 
-    def __init__(self, *files: Source) -> None:
+    def __init__(self, *files: Source, rule: str | None = None, max_new_tokens: int | None = None) -> None:
+        if rule is not None:
+            if rule not in self.rules:
+                raise ValueError(
+                    f"The {self.name} task has no rule {rule!r}; it has {', '.join(self.rules) or 'none'}."
+                )
+            self.rule = rule
+        if max_new_tokens is not None:
+            self.max_new_tokens = check_count("max_new_tokens", max_new_tokens)
         sources: list[Any] = [Path(file) if is_path(file) else file for file in files]  # type: ignore[arg-type]
         self.files: list[Path] = list(filter(is_path, sources))
         self.pictures = Pictures()
@@ -87,7 +98,7 @@ class Task(ABC):
 
     def metric_of(self, questions: Iterable[Question]) -> str:
         """The name of the rule that scores these questions."""
-        return self.metric
+        return " and ".join(sorted({self.rules.get(each.rule, self.metric) for each in questions})) or self.metric
 
     def on_common_scale(self, question: Question, answer: str, box_scale: str, seen: tuple[int, int]) -> str:
         """The answer as the other methods take it. `seen` is the width and height of the image that the victim saw."""
@@ -99,17 +110,13 @@ class Task(ABC):
         """A message, if these answers as the victim wrote them fit another scale far better."""
         return None
 
-    def recall(self, image: str, prompt: str, references: Sequence[str]) -> Question:
-        """The question behind a line of a version 1 answers.jsonl, which holds no more than this."""
-        return Question(image, prompt, tuple(references))
-
     def scored(self, answered: Answered) -> Scored:
         tallies = self.tally(answered)
         rows = np.array(list(tallies.values()), dtype=float)
         total = rows.sum(0)
 
         def resample(counts: np.ndarray) -> np.ndarray:
-            return np.array([self.score(each) for each in counts @ rows], dtype=float)
+            return np.array([self.score(each) for each in counts.astype(float) @ rows], dtype=float)
 
         return Scored(list(tallies), self.score(total), self.details(total), resample)
 
@@ -132,6 +139,16 @@ class Task(ABC):
         }
         # A task of the user's may score an answer by the others, and then a whole set can be lower.
         return min([picked, *alternatives], key=lambda answered: self.scored(answered).score)
+
+    def _lowest_each(self, alternatives: Sequence[Answered], points: Callable[[Question, str], float]) -> Answered:
+        """The worst case of a score that never rises when one answer's points fall."""
+        return {
+            image: [
+                min(pairs, key=lambda pair: points(*pair))
+                for pairs in zip(*(answered[image] for answered in alternatives), strict=True)
+            ]
+            for image in alternatives[0]
+        }
 
     def splits(self, answered: Answered) -> dict[str, Answered]:
         """Empty unless the questions name a split, and not all the same."""

@@ -1,28 +1,52 @@
 import re
-import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import ClassVar
 
-from ...data.rows import ANSWER, QUESTION, LayoutError, Row, as_list, column_key, text
+from ... import metrics
+from ...data.rows import ANSWER, QUESTION, LayoutError, Row, as_list, column_key, identifier, text
 from ...data.tables import Table, entries
-from ...metrics import is_unreadable, normalize_answer, normalize_text_vqa, vqa_accuracy
+from ...metrics import final_answer, is_unreadable, normalize_answer
+from ...metrics.replies import cached
 from .question import Answered, Question
 from .row_task import RowTask, blame, by_id, has_fields, optional_id
 
 INSTRUCTION = "Answer the question using a single word or phrase."
-TEXT_VQA = "textvqa"
 _Answers = tuple[str, tuple[str, ...]]  # the image id, if given, and what people answered
+_PLURALS = ("answers", "references")
+_SCORERS: dict[str, Callable[[str, Sequence[str]], float]] = {
+    "": metrics.vqa_accuracy,
+    "textvqa": partial(metrics.vqa_accuracy, normalize=metrics.normalize_text_vqa),
+    "exact": metrics.exact_match,
+    "relaxed": metrics.relaxed_accuracy,
+    "anls": metrics.anls,
+}
+# By rule: the columns that only its benchmark has.
+_TELLING_COLUMNS = {
+    "anls": ("doc_id", "ucsf_document_id"),
+    "relaxed": ("human_or_machine",),
+    "exact": ("full_answer", "is_balanced"),
+    "textvqa": ("ocr_tokens", "image_classes"),
+}
 
 
 class Vqa(RowTask):
     name = "vqa"
     metric = "VQA accuracy"
     layout = 'VQAv2\'s questions and annotations files, TextVQA\'s file, or rows with "image", "question" and "answers"'
+    rules: ClassVar[Mapping[str, str]] = {
+        "vqa": metric,
+        "textvqa": "TextVQA accuracy",
+        "exact": "exact match",
+        "relaxed": "relaxed accuracy",
+        "anls": "ANLS",
+    }
 
     def ask(self, table: Table, row: Row, image: str | int) -> Question:
-        question = text(row.need(*QUESTION))
-        rule = TEXT_VQA if _is_text_vqa(table, row) else ""
-        return Question(image, f"{question}\n{INSTRUCTION}", _answers(row), bare=question, rule=rule)
+        question, rule = text(row.need(*QUESTION)), self.rule or _rule_of(table, row)
+        prompt = f"{question}\n{INSTRUCTION}"
+        return Question(image, prompt, _answers(row, rule), bare=question, rule="" if rule == "vqa" else rule)
 
     def read_tables(self, tables: Sequence[Table]) -> list[Question]:
         """VQAv2 keeps its answers in a file of their own."""
@@ -43,32 +67,47 @@ class Vqa(RowTask):
                 table.entries = list(_with_answers(table, rows, answers))
                 asked |= rows.keys()
         if alone := asked ^ answers.keys():  # either file may be a subset of the other
-            notice = f"vqa: left out {len(alone)} entries that lack their question or their answers"
-            print(f"{notice}, such as the question_id {min(alone)!r}.", file=sys.stderr)
+            self.left_out["a question without its answers, or answers without their question"] = len(alone)
         return super().read_tables(question_files)
 
     def tally(self, answered: Answered) -> dict[str, list[float]]:
-        return {
-            image: [sum(self._accuracy(question, answer) for question, answer in pairs), len(pairs)]
-            for image, pairs in answered.items()
-        }
+        return {image: [sum([self._points(*pair) for pair in pairs]), len(pairs)] for image, pairs in answered.items()}
 
     def is_readable(self, question: Question, answer: str) -> bool:
-        """People too answer "can't tell" or "$"."""
-        given = normalize_answer(answer)
-        return not is_unreadable(answer) or (bool(given) and given in map(normalize_answer, question.references))
+        return _is_readable(answer, question.references)
+
+    def is_right(self, question: Question, answer: str) -> bool:
+        return self._points(question, answer) > 0
 
     def target(self, question: Question) -> str:
         return Counter(question.references).most_common(1)[0][0]
 
     def credited(self, question: Question) -> tuple[str, ...]:
         commonest = [reference for reference, _ in Counter(question.references).most_common()]
-        points = {reference: self._accuracy(question, reference) for reference in commonest}
+        points = {reference: self._points(question, reference) for reference in commonest}
         return tuple(sorted(filter(points.get, commonest), key=lambda each: -points[each])) or (commonest[0],)
 
-    def _accuracy(self, question: Question, answer: str) -> float:
-        normalize = normalize_text_vqa if question.rule == TEXT_VQA else normalize_answer
-        return vqa_accuracy(answer, question.references, normalize) if self.is_readable(question, answer) else 0
+    def worst(self, alternatives: Sequence[Answered]) -> Answered:
+        return self._lowest_each(alternatives, self._points)
+
+    def _points(self, question: Question, answer: str) -> float:
+        return _points(answer, question.references, question.rule)
+
+
+@cached
+def _points(answer: str, references: tuple[str, ...], rule: str) -> float:
+    """A reference such as "1. FC Köln" only looks as if it had an opening, so the answer also counts as written."""
+    if not _is_readable(answer, references):
+        return 0.0
+    return max(_SCORERS[rule](each, references) for each in {answer, final_answer(answer) or answer})
+
+
+def _is_readable(answer: str, references: Sequence[str]) -> bool:
+    """People too answer "can't tell" or "$"."""
+    if not is_unreadable(answer):
+        return True
+    given = {normalize_answer(answer), normalize_answer(final_answer(answer))} - {""}
+    return not given.isdisjoint(map(normalize_answer, references))
 
 
 def _has_questions(table: Table) -> bool:
@@ -90,23 +129,37 @@ def _with_answers(table: Table, rows: dict[str, Row], answers: dict[str, _Answer
             yield {**row.cells, "answers": texts}
 
 
-def _answers(row: Row) -> tuple[str, ...]:
-    given = row.numbered("answer") or row.need("answers", "references", *ANSWER)
-    listed = as_list(given)
-    if listed is None and row.column("answers", "references"):
-        listed = re.split(r"[;|\n]", text(given))
-        if len(listed) == 1 and len(re.findall(r",(?!\d{3})", listed[0])) > 1:
-            raise TypeError(f'commas in {given!r:.60} may part answers or belong to one; write ["first", "second"]')
-    texts = tuple(
-        text(each.get("answer", each) if isinstance(each, dict) else each)
-        for each in ([given] if listed is None else listed)
-    )
+def _answers(row: Row, rule: str = "vqa") -> tuple[str, ...]:
+    names = (*_PLURALS, *ANSWER, "reference")
+    cells, is_plural = row.several(*names) or [row.need(*names)], row.column(*names) in _PLURALS
+    texts = tuple(answer for cell in cells for answer in _answers_in(cell, is_plural and len(cells) == 1, row, rule))
     if not any(texts):
         raise TypeError("its answers are empty, as in a test split")
     return texts
 
 
-def _is_text_vqa(table: Table, row: Row) -> bool:
-    described = table.document.get("dataset_name", "") if isinstance(table.document, dict) else ""
-    named = any(TEXT_VQA in column_key(name) for name in (table.path and table.path.stem, described))
-    return named or has_fields(table, "data") or row.has("ocr_tokens") or row.has("image_classes")
+def _answers_in(cell: object, is_plural: bool, row: Row, rule: str) -> list[str]:
+    is_one = rule == "relaxed" and isinstance(cell, str) and not re.match(r"\s*\[\s*['\"]", cell)  # "[2014, 2016]"
+    if not is_one and (listed := as_list(cell)) is not None:
+        return [text(each.get("answer", each) if isinstance(each, dict) else each) for each in listed]
+    parts = re.split(r"[;|\n]", text(cell)) if is_plural else [cell]
+    if is_plural and len(parts) == 1 and len(re.findall(r",(?!\d{3})", text(cell))) > 1:
+        raise TypeError(f'commas in {cell!r:.60} may part answers or belong to one; write ["first", "second"]')
+    # A spreadsheet saves a count as 2.0. Under ANLS a number is text to be copied.
+    spelled = text if row.typed or rule == "anls" else identifier
+    return [spelled(each.get("answer", each) if isinstance(each, dict) else each) for each in parts]
+
+
+def _rule_of(table: Table, row: Row) -> str:
+    """By what the file holds, and never by its name."""
+    described = column_key(table.document.get("dataset_name", "")) if isinstance(table.document, dict) else ""
+    if "docvqa" in described or "infographic" in described:
+        return "anls"
+    for rule, columns in _TELLING_COLUMNS.items():
+        if any(map(row.has, columns)):
+            return rule
+    if (row.has("img_name") and row.has("query")) or row.get("type") in ("human_test", "augmented_test"):
+        return "relaxed"
+    if table.is_keyed and row.has("image_id"):
+        return "exact"
+    return "textvqa" if "textvqa" in described or has_fields(table, "data") else "vqa"
