@@ -28,7 +28,7 @@ def _jpeg(photos: Tensor, quality: int) -> Tensor:
         return real
     from kornia.enhance import jpeg_codec_differentiable
 
-    return with_gradient(real, jpeg_codec_differentiable(photos, torch.tensor([float(quality)])))
+    return with_gradient(real, jpeg_codec_differentiable(photos, photos.new_tensor([quality])))
 
 
 def _blur(photos: Tensor, sigma: float) -> Tensor:

@@ -35,9 +35,9 @@ class OwnFunction:
         seed = int(torch.randint(2**62, (), device="cpu")) if self.is_random else 0
         with drawn(seed), torch.set_grad_enabled(photo.requires_grad and self.gradient == "exact"):
             value = self._value(photo)
-        if self.gradient == "exact" or not photo.requires_grad:
+        if value.requires_grad or not photo.requires_grad:
             return value
-        if self._smooth is None or self.gradient == "identity":
+        if self._smooth is None or self.gradient == "identity":  # or a branch that no probe took has none
             return with_gradient(value, photo)
         with drawn(seed):
             return with_gradient(value, self._run(self._smooth, photo))

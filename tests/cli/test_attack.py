@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import timm
 import torch
 import transformers as hf
 from PIL import Image
 
 from paattack_plugin import Prototypes, load_model
-from paattack_plugin.cli import options
+from paattack_plugin.cli import main, options
 from paattack_plugin.execution.precision import resolved_precision
 from paattack_plugin.runs.dataset import AdversarialDataset
 from paattack_plugin.runs.lock import locked
@@ -37,6 +38,17 @@ def out(tmp_path):
 @pytest.fixture
 def command(photos, out, llava_name, prototype_file):
     return ["attack", photos, "--model", llava_name, "--prototypes", prototype_file, "--steps", "2,3", "--out", out]
+
+
+@pytest.fixture(scope="module")
+def timm_flags(tmp_path_factory, guidance):
+    """--model and --prototypes for new processes, which are then spared the import of transformers."""
+    folder = tmp_path_factory.mktemp("vit")
+    shape = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2}
+    timm.models.save_for_hf(tiny.vit(**shape), folder, model_args=shape)
+    model = ["--model", f"timm:local-dir:{folder}"]
+    assert main(["prototypes", str(guidance), *model, "--k", "3", "--out", str(folder / "p")]) == 0
+    return [*model, "--prototypes", folder / "p"]
 
 
 def with_model(command, model):
@@ -335,9 +347,21 @@ def test_a_failed_write_is_finished_later(paattack, command, out):
     assert list(manifest(out)) == NAMES
 
 
-def test_killed_run_resumes_on_two_processes(paattack, command, photos, out):
+def test_killed_run_resumes_on_two_processes(paattack, timm_flags, photos, out):
     tiny.write_images(photos, [f"more/{index}.png" for index in range(16)], seed=4)
-    command = [*map(str, command), "--steps", "10,20", "--batch-size", "1", "--precision", "fp32"]
+    command = [
+        "attack",
+        photos,
+        *timm_flags,
+        "--out",
+        out,
+        "--steps",
+        "10,20",
+        "--batch-size",
+        "1",
+        "--precision",
+        "fp32",
+    ]
     with subprocess.Popen([sys.executable, "-m", "paattack_plugin", *command]) as process:
         while process.poll() is None and len(list(out.glob("adversarial/*.png"))) < 2:
             time.sleep(0.01)
@@ -354,10 +378,10 @@ def test_killed_run_resumes_on_two_processes(paattack, command, photos, out):
         assert (shared == alone).mean() > 0.95
 
 
-def test_prototypes_on_two_processes(guidance, llava_name, prototype_file, tmp_path):
-    command = ["prototypes", guidance, "--model", llava_name, "--k", "3", "--out", tmp_path / "p", "--figures"]
+def test_prototypes_on_two_processes(guidance, timm_flags, tmp_path):
+    command = ["prototypes", guidance, *timm_flags[:2], "--k", "3", "--out", tmp_path / "p", "--figures"]
     subprocess.run([*TORCHRUN, "-m", "paattack_plugin", *command], check=True, timeout=300)
-    shared, alone = Prototypes.load(tmp_path / "p"), Prototypes.load(prototype_file)
+    shared, alone = Prototypes.load(tmp_path / "p"), Prototypes.load(timm_flags[-1])
     assert [image.name for image in shared.guidance] == [image.name for image in alone.guidance]
     torch.testing.assert_close(shared.tokens, alone.tokens, atol=1e-2, rtol=0)
     assert tiny.levels(tmp_path / "p.clusters.png").std() > 0

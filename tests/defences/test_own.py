@@ -58,6 +58,10 @@ def test_the_gradient_is_smooths_or_else_its_own():
     assert Defence(lambda x: F.max_pool2d(x, 3, 1, 1)).gradient == "exact"
 
 
+def test_a_branch_that_no_probe_takes_still_passes_a_gradient():
+    assert (gradient_of(Defence(lambda x: x / 2 if x.shape[-1] > 100 else x.detach())) == 1).all()
+
+
 def test_an_infinite_slope_gives_a_finite_gradient():
     assert gradient_of(Defence(torch.sqrt)).isfinite().all()
 
