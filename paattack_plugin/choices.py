@@ -1,6 +1,5 @@
 """Moved to options.py. Delete this file once nothing imports it."""
 
-from .options import *  # noqa: F403
-from .options import OPTIONS
+from .options import ATTACK_NAMES, STANDARD, expand
 
-TOKEN_WEIGHTS, SELECTIONS = (OPTIONS[name].form["choices"] for name in ("token_weights", "selection"))
+__all__ = ["ATTACK_NAMES", "STANDARD", "expand"]

@@ -54,6 +54,9 @@ OPTIONS = {
     "steps": Option(check_steps, "--steps", parse_steps, "a total (150), or one count a stage (50,100 or 150,)"),
     "alpha": Option(or_none(check_pixel_amount), "--alpha", parse_step_size, "the step size: 1/255"),
     "random_start": Option(flag="--no-random-start", help="start at the photo", form={"action": "store_false"}),
+    "draws": Option(
+        or_none(check_count), "--draws", parse_integer, "gradients a step where a defence or the model is random"
+    ),
     "compile": Option(
         flag="--compile",
         help="run the encoder's blocks under torch.compile",
@@ -76,7 +79,7 @@ OPTIONS = {
     "prototypes": Option(None, "--prototypes", Path, "needed by the pa and centroid attacks", {"metavar": "FILE"}),
 }
 RUN_OPTIONS = ("precision", "batch_size", "seed")  # every attack takes these, and eps
-_STEPPING = ("steps", "alpha", "random_start", "compile")
+_STEPPING = ("steps", "alpha", "random_start", "draws", "compile")
 BASE_OPTIONS = ("eps", *_STEPPING, *RUN_OPTIONS)  # EncoderAttack's
 PA_OPTIONS = ("guidance_weight", "temperature", "attention_layer", "token_weights", "selection")
 

@@ -16,7 +16,7 @@ def parse(line, command=attack):
     return parser.parse_args(f"photos --model hf:a --out out {line}".split())
 
 
-@pytest.mark.parametrize("name", [name for name in ATTACKS if name != "auto"])
+@pytest.mark.parametrize("name", ATTACKS)
 def test_the_table_agrees_with_the_class(name):
     module, _, class_name = ATTACKS[name].path.rpartition(".")
     attack_class = getattr(importlib.import_module(f"paattack_plugin.{module}"), class_name)
@@ -41,6 +41,7 @@ def test_flags_become_options():
         ("alpha", 2, "Did you mean 2/255"),
         ("steps", 0, "at least 1"),
         ("seed", -1, "at least 0"),
+        ("draws", 0, "at least 1"),
         ("batch_size", 0, "at least 1"),
         ("temperature", 0, "above 0"),
         ("guidance_weight", -1, "not be negative"),
@@ -56,7 +57,7 @@ def test_python_and_the_flags_refuse_alike(name, value, message):
 
 def test_settings_leave_out_what_only_changes_the_speed():
     attack = SimpleNamespace(**dict.fromkeys(BASE_OPTIONS))
-    assert set(deciding_values(attack, BASE_OPTIONS)) == {"eps", "alpha", "steps", "random_start", "precision", "seed"}
+    assert set(BASE_OPTIONS) - set(deciding_values(attack, BASE_OPTIONS)) == {"batch_size", "compile"}
 
 
 def test_an_option_is_ignored_only_if_no_attack_takes_it():

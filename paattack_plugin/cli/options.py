@@ -186,7 +186,7 @@ def attacked_model_name(arguments: argparse.Namespace) -> str:
 def load_models(arguments: argparse.Namespace, names: Sequence[str], vision_only: bool = False) -> dict[str, nn.Module]:
     """Each once, with any --victim-encoder in its tower."""
     from ..encoders import load_model
-    from ..encoders.defences import load_visual_weights, read_visual_weights
+    from ..encoders.visual_weights import load_visual_weights, read_visual_weights
     from ..runs import shards
 
     device = shards.choose_device(arguments.device)
@@ -209,8 +209,7 @@ def make_encoder(
 
     needed = arguments.processor or (may_answer and hasattr(model, "generate"))
     processor = load_processor(model, dict(arguments.processor)) if needed else None
-    defended: dict[str, Any] = {"defence": defence} if defence else {}
-    encoder = Encoder(model, arguments.feature_layer, processor=processor, **defended)
+    encoder = Encoder(model, arguments.feature_layer, processor=processor, defence=defence)
     if prototypes is not None:
         prototypes.check_fits(encoder, weights=True)
     return encoder

@@ -172,6 +172,19 @@ def test_a_tiled_photo_gets_its_thumbnails_weights(paattack, photos, tmp_path, o
     assert weights.flatten(1).shape == (2, Prototypes.load(prototypes).tokens.shape[1])
 
 
+def test_a_defence_changes_the_attack_but_is_not_in_the_files(paattack, command, photos, out):
+    assert paattack(*command, "--defence", "bits:2", "--defence", "noise:0.03", "--draws", "3")[0] == 0
+    settings = AdversarialDataset(out).settings()
+    assert (settings["defence"]["name"], settings["draws"]) == ("bits:2 + noise:0.03", 3)
+    attacked = tiny.levels(out / "adversarial/a.png.png")
+    assert np.abs(attacked - tiny.levels(photos / "a.png")).max() == 4
+    status, _, errors = paattack(*command, "--defence", "bits:3", "--defence", "noise:0.03", "--draws", "3")
+    assert status == 2
+    assert "bits:2" in errors
+    paattack(*command, "--out", out.with_name("plain"))
+    assert (attacked != tiny.levels(out.with_name("plain") / "adversarial/a.png.png")).mean() > 0.1
+
+
 def test_a_deleted_source_leaves_the_manifest(paattack, command, photos, out):
     paattack(*command)
     (photos / NAMES[0]).unlink()
