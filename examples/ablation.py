@@ -14,9 +14,9 @@ import torch
 from paattack_plugin import Encoder, PAAttack, Prototypes, load_model, read_image
 from paattack_plugin.attacks.base import FAST_STEPS
 from paattack_plugin.cli import options
-from paattack_plugin.cli.evaluate import add_task_arguments, check_task_flags, read_tasks
+from paattack_plugin.cli.task_flags import add_task_arguments, check_task_flags, read_tasks
 from paattack_plugin.evaluation import evaluate
-from paattack_plugin.evaluation.table import format_tables
+from paattack_plugin.evaluation.report import format_tables
 from paattack_plugin.evaluation.victims import make_victim
 from paattack_plugin.files import name_hash
 from paattack_plugin.runs.shards import choose_device

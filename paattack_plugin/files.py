@@ -32,7 +32,7 @@ def errors_naming(path: StrPath) -> Iterator[None]:
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(PARTIAL_FILES.replace("*", uuid.uuid4().hex))
+    partial = _partial_beside(path)
     try:
         with errors_naming(path), partial.open("wb") as file:
             yield file
@@ -67,3 +67,48 @@ def name_hash(*parts: object) -> str:
 def printable(text: object) -> str:
     """With control characters escaped, so that a name or an answer cannot drive the terminal."""
     return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in str(text))
+
+
+def link(existing: Path, path: Path) -> None:
+    """Give a file a second name, which takes no space where the file system has hard links."""
+    if path.is_file() and path.samefile(existing):
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = _partial_beside(path)
+    try:
+        os.link(existing, partial)
+    except OSError:
+        write_bytes(path, existing.read_bytes())
+    else:
+        partial.replace(path)
+
+
+def _partial_beside(path: Path) -> Path:
+    return path.with_name(PARTIAL_FILES.replace("*", uuid.uuid4().hex))
+
+
+class Digests:
+    """The SHA-256 of files, for one command. A file is read once, however many names it has."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, ...], str] = {}
+
+    def of(self, path: Path) -> str:
+        """Empty for a file that cannot be read."""
+        try:
+            if not path.is_file():
+                return ""
+            if (state := _state(path)) not in self._known:
+                self._known[state] = sha256(path.read_bytes())
+        except OSError:
+            return ""
+        return self._known[state]
+
+    def note(self, path: Path, digest: str) -> None:
+        """For a file that has just been written."""
+        self._known[_state(path)] = digest
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_dev, status.st_ino or hash(path), status.st_size, status.st_mtime_ns

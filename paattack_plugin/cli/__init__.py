@@ -1,4 +1,4 @@
-"""The `paattack` command. Exit status: 0 done, 1 some images failed, 2 stopped by an error."""
+"""The `paattack` command. Exit status: 0 done, 1 some images failed, 2 stopped by an error, 3 under --fail-under."""
 
 import argparse
 import os

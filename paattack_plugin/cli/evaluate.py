@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ..choices import ATTACK_NAMES, expand
-from ..files import printable
-from . import options
+from ..goals import Goal
+from ..options import ATTACK_NAMES, METHODS, expand
+from . import options, report, served_flags
+from .served_flags import SERVED
+from .task_flags import TASK_FLAGS, add_task_arguments, check_task_flags, read_tasks
 
 if TYPE_CHECKING:
     from ..encoders import Encoder
-    from ..evaluation import Task, Victim
+    from ..evaluation import Victim
     from ..prototypes import Prototypes
-
-# One for each of evaluation.tasks.TASKS, which takes too long to import for --help.
-TASK_FLAGS = {
-    "captions": "COCO's captions, Karpathy's JSON, or rows of image and caption",
-    "vqa": "VQAv2's two files, TextVQA's file, or rows of image, question and answers",
-    "pope": "rows of image, question and a yes or no answer; several files are splits",
-    "choices": "rows of image, question, options and answer",
-    "classes": "a folder with a folder for each class (default: IMAGES), or rows of image and label",
-    "detection": "COCO's boxes, a file for each subset",
-}
-_SERVED = "openai:"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,68 +36,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="as --model, or openai:NAME for a served one; repeatable (default: --model)",
     )
-    add("--base-url", metavar="URL", help="the server of the openai: victims; any key is read from OPENAI_API_KEY")
     add("--limit", type=options.count, metavar="N", help="a seeded sample of N images a task")
     add("--answer-batch-size", type=options.count, default=8, help="prompts decoded together (default: 8)")
+    report.add_gate(parser)
+    served_flags.add_arguments(parser)
     add_task_arguments(parser)
     options.add_attack_arguments(parser)
-
-
-def add_task_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("tasks (at least one)", "Rows are parquet, TSV, CSV, JSON or JSON Lines.")
-    for name, layout in TASK_FLAGS.items():
-        count = "*" if name == "classes" else "+"
-        group.add_argument(f"--{name}", nargs=count, action="extend", type=Path, metavar="FILE", help=layout)
 
 
 def check(arguments: argparse.Namespace) -> None:
     check_task_flags(arguments)
     attacks, victims = _attacks(arguments), _victims(arguments)
     options.check_attack_flags(arguments, attacks)
-    if "apgd" in attacks and arguments.model not in victims:
-        raise ValueError(f"apgd attacks the whole model, so it must answer too; add --victim {arguments.model}.")
-    if arguments.apgd_task and "apgd" not in attacks:
+    if arguments.model not in victims and (white_box := [name for name in attacks if METHODS[name].goal.is_white_box]):
+        raise ValueError(
+            f"{white_box[0]} attacks the whole model, so it must answer too; add --victim {arguments.model}."
+        )
+    if arguments.apgd_task and not any(METHODS[name].goal is Goal.QUESTIONS for name in attacks):
         raise ValueError("--apgd-task has no effect without --attack apgd.")
     if arguments.apgd_task and getattr(arguments, arguments.apgd_task) is None:
         raise ValueError(f"--apgd-task {arguments.apgd_task} needs that task; give --{arguments.apgd_task} too.")
-    served = [name for name in victims if name.startswith(_SERVED)]
-    if served and not arguments.base_url:
-        raise ValueError(f"{served[0]} needs --base-url, such as http://localhost:8000/v1.")
-    if arguments.base_url and not served:
-        raise ValueError(f"--base-url has no effect without --victim {_SERVED}NAME.")
+    served_flags.check(arguments, [name for name in victims if name.startswith(SERVED)])
     needs_text = any(getattr(arguments, name) for name in TASK_FLAGS if name != "classes")
-    if needs_text and (mute := [name for name in victims if not name.startswith(("hf:", _SERVED))]):
+    if needs_text and (mute := [name for name in victims if not name.startswith(("hf:", SERVED))]):
         raise ValueError(
             f"{mute[0]} writes no text, so it takes only --classes; name a vision-language model with --victim hf:ID."
         )
 
 
-def check_task_flags(arguments: argparse.Namespace) -> None:
-    if all(getattr(arguments, name) is None for name in TASK_FLAGS):
-        raise ValueError(f"Give at least one of {', '.join(f'--{name}' for name in TASK_FLAGS)}.")
-    if arguments.images is not None:
-        options.check_folder(arguments.images)
-    elif arguments.classes == []:
-        raise ValueError("--classes needs a folder or a file, since there is no IMAGES.")
-
-
-def read_tasks(arguments: argparse.Namespace) -> list[Task]:
-    from ..evaluation.tasks import TASKS
-
-    given = {task: files for task in TASKS if (files := getattr(arguments, task.name)) is not None}
-    return [task(*(files or [arguments.images])) for task, files in given.items()]
-
-
 def run(arguments: argparse.Namespace) -> int:
     from ..evaluation import evaluate
-    from ..evaluation.sample import Candidates
+    from ..evaluation.candidates import Candidates
+    from ..evaluation.store import Store
     from ..optional import require
+    from ..runs import shards
     from ..runs.lock import locked
 
     require("jinja2", "vlm")
     with locked(arguments.out):  # before the models take the memory that a first command needs
         tasks = read_tasks(arguments)
-        Candidates(arguments.images, tasks, arguments.out)  # refuses annotations that fit no image
+        candidates = Candidates(arguments.images, tasks, Store(arguments.out), arguments.limit, arguments.seed)
+        shards.on_leader(lambda: candidates.check_sizes(arguments.keep_size, arguments.max_side))
         prototypes = options.read_prototypes(arguments, _attacks(arguments))
         encoder, victims = _load(arguments, prototypes)
         results = evaluate(
@@ -119,30 +88,25 @@ def run(arguments: argparse.Namespace) -> int:
             eps=arguments.eps or 2 / 255,
             prototypes=prototypes,
             victims=victims,
+            defence=arguments.defence,
             keep_size=arguments.keep_size,
             max_side=arguments.max_side,
             apgd_task=arguments.apgd_task,
             limit=arguments.limit,
             answer_batch_size=arguments.answer_batch_size,
+            box_scale=arguments.box_scale,
             figures=arguments.figures,
-            model_name=arguments.model,
+            model_name=options.attacked_model_name(arguments),
             **options.attack_options(arguments),
         )
-    return options.finish(summary(results, arguments.out), results["left_out"]["unreadable"])
-
-
-def summary(results: dict[str, Any], out: Path) -> str:
-    from ..evaluation.layout import REPORT
-    from ..evaluation.table import format_tables
-
-    return f"{format_tables(results)}\n\nReport: {printable(out / REPORT)}"
+    return report.finish(results, arguments, results["left_out"]["unreadable"])
 
 
 def _load(arguments: argparse.Namespace, prototypes: Prototypes | None) -> tuple[Encoder, dict[str, Victim]]:
     from ..evaluation.victims import make_victim
 
     names = _victims(arguments)
-    served = {name: make_victim(name, base_url=arguments.base_url) for name in names if name.startswith(_SERVED)}
+    served = {name: served_flags.make_victim(arguments, name) for name in names if name.startswith(SERVED)}
     models = options.load_models(arguments, [name for name in names if name not in served])
     if arguments.model not in models:
         models |= options.load_models(arguments, [arguments.model], vision_only=True)
@@ -152,7 +116,7 @@ def _load(arguments: argparse.Namespace, prototypes: Prototypes | None) -> tuple
 
 
 def _victim_name(text: str) -> str:
-    return text if text.startswith(_SERVED) and text != _SERVED else options.model_name(text)
+    return text if text.startswith(SERVED) and text != SERVED else options.model_name(text)
 
 
 def _attacks(arguments: argparse.Namespace) -> list[str]:

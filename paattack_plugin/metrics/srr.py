@@ -40,12 +40,19 @@ class Bootstrap:
 
     def rates(self, tasks: Sequence[tuple[Resamplable, Resamplable]]) -> np.ndarray:
         """The mean SRR of these (clean, adversarial) scores in each resample, or NaN where it is undefined."""
-        used = {image for clean, _ in tasks for image in clean.images}
-        images = tuple(image for image in self._order if image in used)
+        images = self._in_order({image for clean, _ in tasks for image in clean.images})
         if len(images) < 2:
             return np.full(RESAMPLES, np.nan)
         before, after = (np.array([self._resampled(pair[side], images) for pair in tasks]) for side in (0, 1))
         return (1 - after / np.where(before == 0, np.nan, before)).mean(0)
+
+    def scores(self, scored: Resamplable) -> np.ndarray:
+        """The score itself in each resample."""
+        images = self._in_order(set(scored.images))
+        return self._resampled(scored, images) if len(images) > 1 else np.full(RESAMPLES, np.nan)
+
+    def _in_order(self, images: set[str]) -> tuple[str, ...]:
+        return tuple(image for image in self._order if image in images)
 
     def _resampled(self, scored: Resamplable, images: tuple[str, ...]) -> np.ndarray:
         if images not in self._counts:
@@ -55,7 +62,7 @@ class Bootstrap:
         if (images, scored.resample) not in self._scores:
             places = {image: place for place, image in enumerate(images)}
             columns = [places[image] for image in scored.images]
-            chunks = (chunk[:, columns].astype(int) for chunk in np.array_split(self._counts[images], _CHUNKS))
+            chunks = (chunk.take(columns, 1).astype(float) for chunk in np.array_split(self._counts[images], _CHUNKS))
             self._scores[images, scored.resample] = np.concatenate(list(map(scored.resample, chunks)))
         return self._scores[images, scored.resample]
 

@@ -1,25 +1,24 @@
-"""Claiming an output folder for one set of settings."""
+"""The settings file of an output folder."""
 
 import json
 import platform
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ..encoders import Encoder
 from ..files import PARTIAL_FILES, write_json
-from ..images import find_images
 from ..version import __version__
 
 SETTINGS_FILE = "settings.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LIBRARIES = {"torch", "torchattacks", "timm", "transformers", "open_clip_torch", "numpy", "pillow"}
 Settings = dict[str, Any]
-Upgrade = Callable[[Settings], Settings]
 
 
+@cache
 def versions() -> dict[str, str]:
     found = {"paattack_plugin": __version__, "python": platform.python_version()}
     for library in sorted(_LIBRARIES):
@@ -30,6 +29,8 @@ def versions() -> dict[str, str]:
 
 def source_names(images: Path, out: Path, outputs: Collection[str]) -> list[str]:
     """The images' relative paths. None of them lies where outputs are written."""
+    from ..images import find_images  # loads torch, which reading a folder does without
+
     source = images.resolve()
     if source == out.resolve() or any(source.is_relative_to((out / name).resolve()) for name in outputs):
         raise ValueError(f"Writing to {out} could overwrite the images in {images}; choose another folder.")
@@ -37,22 +38,13 @@ def source_names(images: Path, out: Path, outputs: Collection[str]) -> list[str]
     return find_images(images, exclude=[out / name for name in outputs] if beside_outputs else [out])
 
 
-def check_settings(
-    out: Path, kind: str, settings: Settings, outputs: Collection[str], upgrade: Upgrade | None = None
-) -> None:
-    """Refuse a folder that was started with other settings, or that holds someone else's files.
+def check_is_ours(out: Path, kind: str, outputs: Collection[str]) -> None:
+    if read_header(out, kind) is None and (taken := [name for name in outputs if (out / name).exists()]):
+        raise ValueError(f"{out} holds {taken[0]} but no {SETTINGS_FILE} of ours; choose another folder.")
 
-    `upgrade` turns the settings of an older format version into today's.
-    """
-    stored = read_header(out, kind)
-    if stored is None:
-        if taken := [name for name in outputs if (out / name).exists()]:
-            raise ValueError(f"{out} holds {taken[0]} but no {SETTINGS_FILE} of ours; choose another folder.")
-        return
-    old = stored["settings"]
-    if upgrade and stored["format_version"] < FORMAT_VERSION:
-        old = upgrade(old)
-    old, new = json.loads(json.dumps([old, settings]))
+
+def check_same_settings(out: Path, old: Settings, new: Settings) -> None:
+    old, new = json.loads(json.dumps([old, new]))
     if old.get("keep_size") != new.get("keep_size"):  # other settings follow from it, and would only confuse
         flag = "--keep-size" if old.get("keep_size") else "--no-keep-size (keep_size=False)"
         raise ValueError(f"{out} was started with the other protocol. Continue it with {flag}, or use another folder.")
@@ -68,10 +60,10 @@ def _differences(old: Settings, new: Settings) -> Iterator[str]:
         if isinstance(before, dict) and isinstance(now, dict):
             yield from (f"{name}.{difference}" for difference in _differences(before, now))
         elif before != now:
-            yield f"{name} was {_as_flag(name, before)}, now {_as_flag(name, now)}"
+            yield f"{name} was {as_flag(name, before)}, now {as_flag(name, now)}"
 
 
-def _as_flag(name: str, value: Any) -> Any:
+def as_flag(name: str, value: Any) -> Any:
     """As it is typed on the command line."""
     if name == "eps" and value:
         return f"{value * 255:g}/255"
@@ -80,18 +72,14 @@ def _as_flag(name: str, value: Any) -> Any:
     return value
 
 
-def with_todays_fingerprint(old: Settings, encoder: Encoder) -> Settings:
-    """The upgrade for settings that hold an encoder's identity."""
-    return {**old, "weights": encoder.identity(weights=True).weights} if encoder.has_weights(old["weights"]) else old
-
-
-def claim(
-    out: Path, kind: str, settings: Settings, outputs: Collection[str], upgrade: Upgrade | None = None, **notes: Any
-) -> None:
-    """Start or resume, under the folder's lock. `notes` are stored but may change between runs."""
-    check_settings(out, kind, settings, outputs, upgrade)
+def remove_leftovers(out: Path, outputs: Collection[str]) -> None:
+    """Of a command that was killed while it wrote. Only under the folder's lock."""
     for leftover in [*out.glob(PARTIAL_FILES), *(p for name in outputs for p in (out / name).rglob(PARTIAL_FILES))]:
         leftover.unlink()
+
+
+def write_header(out: Path, kind: str, settings: Settings, **notes: Any) -> None:
+    """`notes` decide no result. One that is None stays as it was."""
     started = read_header(out, kind) or {"format": f"paattack-{kind}", "versions": versions()}
     notes = {name: note for name, note in notes.items() if note is not None}
     write_json(out / SETTINGS_FILE, {**started, "format_version": FORMAT_VERSION, "settings": settings, **notes})

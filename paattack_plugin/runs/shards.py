@@ -1,22 +1,27 @@
 """Sharing work between the processes of a `torchrun`. With one process, these do nothing."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-import torch.distributed as dist
+from ..files import printable
+
+if TYPE_CHECKING:  # `report` runs without torch, which would double its memory
+    import torch
 
 T = TypeVar("T")
 
 
 @contextmanager
 def process_group() -> Iterator[None]:
-    if _joined() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if _group() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
+    import torch.distributed as dist
+
     # Gloo, as only small objects travel. A process whose share is done may wait days for the others.
     dist.init_process_group("gloo", timeout=timedelta(days=7))
     try:
@@ -27,16 +32,18 @@ def process_group() -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _joined() -> bool:
-    return dist.is_available() and dist.is_initialized()
+def _group() -> Any:
+    """torch.distributed, if this process has joined others."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
 def rank() -> int:
-    return dist.get_rank() if _joined() else 0
+    return dist.get_rank() if (dist := _group()) else 0
 
 
 def count() -> int:
-    return dist.get_world_size() if _joined() else 1
+    return dist.get_world_size() if (dist := _group()) else 1
 
 
 def is_leader() -> bool:
@@ -47,15 +54,15 @@ def my_share(items: Sequence[T]) -> Sequence[T]:
     return items[rank() :: count()]
 
 
-def my_share_of_unfinished(names: Sequence[str], is_done: Callable[[str], bool]) -> Sequence[str]:
+def my_share_of_unfinished(items: Sequence[T], is_done: Callable[[T], bool]) -> Sequence[T]:
     """Dealt after the finished ones are set aside, or a resumed run could leave one process all the work."""
-    finished = {name for share in gather(list(filter(is_done, my_share(names)))) for name in share}
-    return my_share([name for name in names if name not in finished])
+    mine = [place for place in my_share(range(len(items))) if not is_done(items[place])]
+    return my_share([items[place] for place in sorted(place for share in gather(mine) for place in share)])
 
 
 def gather(value: T) -> list[T]:
     """Every process's value, in rank order. It returns only when all have arrived."""
-    if not _joined():
+    if not (dist := _group()):
         return [value]
     values: list[Any] = [None] * count()
     dist.all_gather_object(values, value)
@@ -64,7 +71,7 @@ def gather(value: T) -> list[T]:
 
 def gather_on_leader(value: T) -> list[T]:
     """As `gather`, for large values: the other processes get an empty list."""
-    if not _joined():
+    if not (dist := _group()):
         return [value]
     values: list[Any] = [None] * count() if is_leader() else []
     dist.gather_object(value, values or None)
@@ -85,8 +92,15 @@ def on_leader(work: Callable[[], T]) -> T:
     return outcome
 
 
-def choose_device(name: str | None) -> torch.device:
+def say(line: str) -> None:
+    if is_leader():
+        print(printable(line), file=sys.stderr)
+
+
+def choose_device(name: str | None) -> "torch.device":
     """By default a GPU if there is one, a different one for each process on a machine."""
+    import torch
+
     device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda":
         if not torch.cuda.is_available():

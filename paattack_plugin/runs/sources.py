@@ -1,12 +1,13 @@
 """From a source file to the clean image that is attacked and scored."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
 from PIL import ExifTags, Image
 
 from ..encoders import Encoder
-from ..images import MAX_PIXELS, open_header
+from ..images import MAX_ASPECT, MAX_PIXELS, open_header
 
 MAX_ATTACKED_PIXELS = 26_000_000  # admits a 24 MP camera's photos
 
@@ -34,7 +35,8 @@ def clean_sizes(sources: Mapping[str, Path], keep_size: bool, max_side: int | No
 def _shrunk(size: tuple[int, int], max_side: int | None) -> tuple[int, int]:
     if max_side is None or max(size) <= max_side:
         return size
-    width, height = (max(1, round(side * max_side / max(size))) for side in size)
+    thinnest = math.ceil(max_side / MAX_ASPECT)  # rounding must not make a strip too thin to be read again
+    width, height = (max(thinnest, round(side * max_side / max(size))) for side in size)
     return width, height
 
 

@@ -11,9 +11,9 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from paattack_plugin.choices import STANDARD
-from paattack_plugin.cli.evaluate import TASK_FLAGS
+from paattack_plugin.cli.task_flags import TASK_FLAGS
 from paattack_plugin.evaluation.tasks import TASKS
+from paattack_plugin.options import STANDARD
 from tests import annotations, tiny
 from tests.cli.test_attack import TORCHRUN
 from tests.evaluation.scripted import by_attack, save_yes_or_no_llava
@@ -47,6 +47,27 @@ def results(out):
 
 def lines(out):
     return list(map(json.loads, (out / "answers.jsonl").read_text().splitlines()))
+
+
+def on_absent_model(command):
+    return [*command[:2], "hf:absent", *command[3:]]
+
+
+def test_a_photo_that_is_too_large_is_refused_before_any_model_loads(paattack, command, photos):
+    Image.new("1", (6000, 5000)).save(photos / annotations.NAMES[0], "PNG")
+    assert "Shrink them with --max-side" in paattack(*on_absent_model(command))[2]
+
+
+def test_fail_under_gates_on_the_lowest_attacked_score(paattack, bare, photos, tmp_path):
+    dogs = [{"image": name, "question": "Is there a dog?", "answer": "yes"} for name in annotations.NAMES]
+    command = [*bare, photos, "--pope", annotations.write(tmp_path / "p.jsonl", dogs), "--eps=32/255"]
+    status, _, errors = paattack(*command, "--attack=auto", "--defence=bits:7", "--fail-under=10")
+    assert (status, "pope is 0.0 for" in errors, "behind bits:7 under auto 32/255, below 10" in errors) == (
+        3,
+        True,
+        True,
+    )
+    assert [paattack("report", tmp_path / "out", f"--fail-under={score}")[0] for score in (10, 0, 0.5)] == [3, 0, 2]
 
 
 def test_every_task_has_its_flag():
@@ -116,7 +137,10 @@ def test_apgd_attacks_the_questions_of_one_task(paattack, bare, photos, tmp_path
     assert "apgd attacked the whole model on pope" in output
     accuracy = by_attack([row for row in results(tmp_path / "out")["rows"] if row["task"] == "pope"], "accuracy")
     assert accuracy["apgd"] == 0 < accuracy["noise"]
-    assert "apgd attacks the pope task; use another folder" in paattack(*command, *flags, "--apgd-task", "vqa")[2]
+    assert paattack(*command, *flags, "--apgd-task", "vqa")[0] == 0
+    threats = {(row["label"], row["task"]): row["threat"] for row in results(tmp_path / "out")["rows"]}
+    assert [threats["apgd (task pope)", task] for task in ("vqa", "pope")] == ["transfer", "white-box"]
+    assert [threats["apgd (task vqa)", task] for task in ("vqa", "pope")] == ["white-box", "transfer"]
 
 
 def test_apgd_gives_no_score_on_images_that_it_has_no_questions_for(paattack, bare, photos, tmp_path):
@@ -129,7 +153,7 @@ def test_apgd_gives_no_score_on_images_that_it_has_no_questions_for(paattack, ba
 def test_m_attack_takes_its_surrogates_and_target(paattack, command, photos, llava_name, tmp_path):
     command = [*command, "--attack", "m-attack", "--surrogate", llava_name, "--limit", "1", "--target"]
     assert paattack(*command, photos / annotations.NAMES[0])[0] == 0
-    assert "other settings (target" in paattack(*command, photos / annotations.NAMES[1])[2]
+    assert len(set(re.findall(r"m-attack \(target #\w+\)", paattack(*command, photos / annotations.NAMES[1])[1]))) == 2
 
 
 def test_a_folder_of_classes_with_classifiers_as_victims(paattack, tmp_path):
@@ -208,7 +232,7 @@ def test_victim_encoder_is_the_one_attacked(paattack, command, guidance, model, 
     ],
 )
 def test_files_and_flags_are_checked_before_any_model_loads(paattack, command, tmp_path, flags, message):
-    status, _, errors = paattack(*command, "--model", "hf:absent", *flags.split())
+    status, _, errors = paattack(*on_absent_model(command), *flags.split())
     assert status == 2
     assert message in errors
     assert not (tmp_path / "out").exists()
@@ -227,7 +251,14 @@ def test_real_blip(paattack, tmp_path):
     status, _, errors = paattack(
         *("evaluate", tmp_path, "--model", "hf:Salesforce/blip-vqa-base", "--out", tmp_path / "out"),
         *("--pope", annotations.write(tmp_path / "pope.jsonl", questions), "--attack", "veattack-fast", "--steps", "2"),
+        "--attack=auto",
     )
     assert status == 0, errors
-    noise, attacked = results(tmp_path / "out")["rows"]
+    noise, attacked, auto, _ = results(tmp_path / "out")["rows"]
     assert (noise["clean"], noise["adversarial"], noise["unreadable"], attacked["linf"]) == (100, 100, 0, 2 / 255)
+    assert (auto["adversarial"], auto["unreadable"]) == (0, 0)
+    drift = [
+        1 - json.loads((tmp_path / "out" / row["folder"] / "manifest.jsonl").read_text())["cosine"]
+        for row in (noise, attacked)
+    ]
+    assert drift[1] > 3 * drift[0]

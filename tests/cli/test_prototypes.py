@@ -37,10 +37,12 @@ def test_other_prototypes_are_replaced_only_with_overwrite(paattack, command, ph
         (["--precision", "bf16"], "precision was fp32"),
         (["--processor", "resample=2"], "processor was"),
         (["--feature-layer", "1"], "feature layer"),
-        (["--model", tiny.save_llava(tmp_path / "other", seed=1)], "weights"),
     ]:
         status, _, errors = paattack(*command, *flags)
         assert (status, difference in errors, "--overwrite" in errors) == (2, True, True)
+    other = [tiny.save_llava(tmp_path / "other", seed=1) if str(part).startswith("hf:") else part for part in command]
+    status, _, errors = paattack(*other)
+    assert (status, "weights" in errors, "--overwrite" in errors) == (2, True, True)
     tiny.write_images(photos, NAMES[:1], seed=5)
     assert "guidance images differ" in paattack(*command)[2]
     assert out.read_bytes() == content

@@ -1,11 +1,13 @@
 """A folder of four photos, and victims and attacks whose scores can be worked out by hand."""
 
+import json
 from functools import partial
 
 import numpy as np
 import torch
 from transformers import AutoProcessor
 
+from paattack_plugin import Encoder
 from paattack_plugin.attacks import SignNoise
 from paattack_plugin.evaluation import Vqa, evaluate
 from paattack_plugin.images import open_image
@@ -42,6 +44,9 @@ class Tint(SignNoise):
     def __init__(self, channel, *args, **options):
         super().__init__(*args, seed=options["seed"], eps=options["eps"])
         self.channel = channel
+
+    def settings(self):
+        return {**super().settings(), "channel": self.channel}
 
     def perturb(self, encoder, clean, *_):
         return self._unstepped(clean + self.eps * (torch.arange(3) == self.channel).view(3, 1, 1))
@@ -97,3 +102,27 @@ def save_yes_or_no_llava(folder, seed=0):
 
 def by_attack(entries, key, **wanted):
     return {each["attack"]: each[key] for each in entries if each.items() >= wanted.items()}
+
+
+def classified(root, model, count=24):
+    """Photos in the folder of the class that the model gives them."""
+    encoder = Encoder(model, processor="stock")
+    for label in range(5):
+        (root / str(label)).mkdir(parents=True)
+    for index, image in enumerate(tiny.images(count, (40, 48))):
+        with torch.no_grad():
+            tiny.pillow(image).save(root / str(int(encoder.logits(image[None]).argmax())) / f"{index}.png")
+    return root
+
+
+def all_rows(results):
+    return [row for sample in (results, *results["earlier_samples"]) for row in sample["rows"]]
+
+
+def figure(row):
+    """What a row says, less the time that it took and the names that only tell it from its neighbours."""
+    return {name: value for name, value in row.items() if name not in ("seconds", "label", "folder", "attacks")}
+
+
+def transcript(out):
+    return [json.loads(line) for line in (out / "answers.jsonl").read_text().splitlines()]

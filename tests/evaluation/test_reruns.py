@@ -1,19 +1,16 @@
 """Nothing is lost or mixed when several commands share a folder."""
 
-import json
 import shutil
-from pathlib import Path
 
 import pytest
 
-from paattack_plugin import load_model
-from paattack_plugin.evaluation import Pope, Victim, Vqa, evaluate, rescore
-from paattack_plugin.evaluation.table import format_tables
+from paattack_plugin import files
+from paattack_plugin.evaluation import Pope, Victim, Vqa, rescore
+from paattack_plugin.evaluation.report import format_tables
 from tests import annotations, tiny
 from tests.annotations import NAMES
-from tests.evaluation.scripted import GREEN, RED, Setting, by_attack, fooled_by
+from tests.evaluation.scripted import GREEN, RED, Setting, by_attack, figure, fooled_by
 
-RELEASED = Path(__file__).parents[1] / "released"
 OUTPUTS = ("results.json", "results.csv", "results.tex", "answers.jsonl", "report.html")
 
 
@@ -39,8 +36,28 @@ def test_only_new_work_is_done(setting):
     assert setting.run(victim) == first
     setting.run(victim, (Vqa, Pope), attacks=["veattack", "attackvlm"])
     assert written == {path: path.stat().st_mtime_ns for path in written}
-    with pytest.raises(ValueError, match="steps was '2,', now '3,'"):
-        setting.run(victim, steps=3)
+    assert len(list((setting.out / "store/runs").iterdir())) == 2
+
+
+def test_other_steps_add_rows(setting):
+    first = setting.run(setting.victim())["rows"][1]
+    rows = setting.run(setting.victim(), steps=3)["rows"]
+    assert [(row["label"], row["steps"]) for row in rows[1:3]] == [("veattack (steps 2)", 2), ("veattack (steps 3)", 3)]
+    assert (figure(rows[1]), rows[1]["folder"]) == (figure(first), "images/veattack_eps2")
+
+
+def test_each_clean_image_is_kept_once_and_each_file_is_hashed_once(setting, victim, monkeypatch):
+    options = {"attacks": {"red": RED, "green": GREEN}}
+    setting.run(victim, **options)
+    assert len({path.stat().st_ino for path in setting.out.glob("images/*/clean/*")}) == len(NAMES)
+    hashed, sha256 = [], files.sha256
+    monkeypatch.setattr(files, "sha256", lambda content: hashed.append(content) or sha256(content))
+    setting.run({"new": victim}, **options)
+    pictures = [content for content in hashed if content.startswith(b"\x89PNG")]
+    assert len(pictures) == len(set(pictures)) == 4 * len(NAMES)
+    hashed.clear()
+    rescore(setting.out)
+    assert not any(content.startswith(b"\x89PNG") for content in hashed)
 
 
 def test_earlier_attacks_budgets_victims_and_tasks_stay(setting, victim):
@@ -65,20 +82,76 @@ def test_an_average_over_fewer_tasks_says_so(setting, victim):
     results = setting.run(victim, (Pope,), attacks={"green": GREEN})
     assert by_attack(results["averages"], "tasks")["green"] == ["pope"]
     assert "(pope only)" in format_tables(results)
-    assert r" & green & -- & 66.7 & -- \\" in (setting.out / "results.tex").read_text()
+    assert (
+        r" & green & transfer & 0 & 66.7 {\scriptsize[0.0, 100.0]} & -- & -- \\"
+        in (setting.out / "results.tex").read_text()
+    )
 
 
 def test_samples_are_kept_apart(setting, victim):
     setting.run(victim, attacks={"red": RED}, limit=2)
     results = setting.run(victim, attacks={"green": GREEN})
     assert by_attack(results["rows"], "images") == {"noise": 4, "green": 4}
-    assert by_attack(results["earlier_samples"][0]["rows"], "images") == {"noise": 2, "red": 2, "green": 2} | {
-        "worst-case": 2
-    }
+    assert by_attack(results["earlier_samples"][0]["rows"], "images") == {"noise": 2, "red": 2}
     assert "brittle, on earlier sample 1" in format_tables(results)
     whole = setting.run(victim, attacks={"red": RED})
-    assert (whole["rows"][-1]["adversarial"], whole["earlier_samples"]) == (25, [])
+    assert whole["rows"][-1]["adversarial"] == 25
+    assert whole["earlier_samples"] == results["earlier_samples"]
     assert setting.run(victim, attacks={"red": RED}, limit=1)["earlier_samples"][0]["rows"] == whole["rows"]
+
+
+def pope_on(thing, answer):
+    return Pope([{"image": name, "question": f"Is there a {thing}?", "answer": answer} for name in NAMES])
+
+
+def test_other_questions_leave_the_earlier_ones_and_their_victims(setting, victim):
+    first = setting.run({"a": victim, "b": victim}, tasks=[pope_on("dog", "yes")], attacks={"red": RED})
+    second = setting.run({"a": victim}, tasks=[pope_on("car", "no")], attacks={"red": RED})
+    assert second["earlier_samples"][0]["rows"] == first["rows"]
+    assert {row["victim"] for row in second["rows"]} == {"a"}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_pictures_from_annotations_and_photos_share_a_folder(setting, victim, order):
+    rows = [{"image": (setting.photos / n).read_bytes(), "question": "A dog?", "answer": "yes"} for n in NAMES]
+    for task in [Pope(rows), Vqa(*annotations.vqa(setting.root))][::order]:
+        results = setting.run(victim, tasks=[task], attacks={"red": RED})
+    assert by_attack(results["averages"], "tasks")["red"] == ["pope", "vqa"]
+    assert by_attack(results["rows"], "adversarial", task="vqa")["red"] == 50
+
+
+@pytest.mark.parametrize("lost", ["images/red_eps2/adversarial/*11*", "store/photos/*", "images/red_eps2/clean/*"])
+def test_a_missing_file_is_named_and_made_again(setting, victim, lost):
+    whole = setting.run(victim, attacks={"red": RED, "green": GREEN})
+    content = {path: path.read_bytes() for path in setting.out.glob(lost)}
+    for path in content:
+        path.unlink()
+    results = rescore(setting.out)
+    assert results["rows"] == whole["rows"]
+    assert results["missing"]["files"] and results["missing"]["files"][0] in format_tables(results)
+    assert {setting.out / name for name in results["missing"]["files"]} <= content.keys()
+    results = setting.run(victim, attacks={"red": RED})
+    assert [*map(figure, results["rows"])] == [*map(figure, whole["rows"])]
+    assert (results["missing"]["files"], content) == ([], {path: path.read_bytes() for path in content})
+
+
+def test_a_figure_that_cannot_be_given_is_named_and_a_deleted_attack_is_dropped(setting, victim):
+    setting.run(victim, attacks={"red": RED, "green": GREEN})
+    shutil.rmtree(setting.out / "images/red_eps2/records")
+    (setting.out / "images/red_eps2/manifest.jsonl").unlink()
+    assert "No figure: brittle on vqa, under red_eps2, lacks the attacked" in format_tables(rescore(setting.out))
+    shutil.rmtree(setting.out / "images/red_eps2")
+    results = rescore(setting.out)
+    assert ([row["attack"] for row in results["rows"]], results["missing"]["figures"]) == (["noise", "green"], [])
+
+
+def test_two_encoders_never_share_a_worst_case(setting, victim):
+    setting.run(victim, attacks={"red": RED}, model_name="base")
+    shutil.rmtree(setting.out / "images/noise_eps2")
+    setting.model.norm.weight.data *= 1.5  # no weight changes its sign
+    results = setting.run(victim, attacks={"green": GREEN}, model_name="tuned")
+    assert {row["label"] for row in results["rows"]} == {"noise on tuned", "red on base", "green on tuned"}
+    assert by_attack(results["rows"], "attacked") == {"noise": "tuned", "red": "base", "green": "tuned"}
 
 
 def test_an_attack_on_a_photo_that_has_changed_is_not_compared_with_the_new_one(setting):
@@ -89,7 +162,7 @@ def test_an_attack_on_a_photo_that_has_changed_is_not_compared_with_the_new_one(
     tiny.write_images(setting.photos, NAMES[:1], seed=7)
     results = setting.run(victim, attacks={"green": GREEN})
     assert [row["attack"] for row in results["rows"]] == ["noise", "green"]
-    assert [row["attack"] for row in results["earlier_samples"][0]["rows"]] == ["red"]
+    assert [row["attack"] for row in results["earlier_samples"][0]["rows"]] == ["noise", "red"]
 
 
 def test_a_changed_victim_does_not_share_a_table_with_its_earlier_self(setting):
@@ -106,17 +179,19 @@ def test_a_changed_victim_does_not_share_a_table_with_its_earlier_self(setting):
     first = setting.run({"brittle": Constant("yes"), "same": Constant("no")}, (Vqa, Pope))
     results = setting.run(Constant("no"), (Pope,))
     assert {(row["task"], row["clean"]) for row in results["rows"] if row["victim"] == "brittle"} == {("pope", 0)}
-    assert results["earlier_samples"][0]["rows"] == [row for row in first["rows"] if row["victim"] == "brittle"]
+    earlier = [row for row in first["rows"] if row["victim"] == "brittle"]
+    assert sorted(results["earlier_samples"][0]["rows"], key=str) == sorted(earlier, key=str)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [({"keep_size": False}, "--keep-size"), ({"max_side": 24}, "max_side"), ({"precision": "bf16"}, "precision")],
-)
-def test_another_budget_cannot_bring_another_protocol(setting, victim, change, message):
-    setting.run(victim)
-    with pytest.raises(ValueError, match=message):
-        setting.run(victim, eps=4 / 255, **change)
+@pytest.mark.parametrize("change", [{"keep_size": False}, {"max_side": 24}, {"seed": 1}])
+def test_another_protocol_gets_a_table_of_its_own(setting, change):
+    def victim(images, prompts):
+        return ["dog"] * len(prompts)
+
+    first = setting.run(victim)
+    results = setting.run(victim, eps=4 / 255, **change)
+    assert (results["earlier_samples"][0]["rows"], cells(results) & cells(first)) == (first["rows"], set())
+    assert results["settings"].items() >= change.items()
 
 
 def test_an_interrupted_run_can_be_reported_and_finished(setting, victim):
@@ -139,46 +214,6 @@ def test_a_task_is_never_scored_again_by_another_class(setting, victim):
     with pytest.raises(ValueError, match="only your own code can score"):
         rescore(setting.out)
     assert rescore(setting.out, [task]) == results
-
-
-@pytest.fixture
-def released(tmp_path):
-    return shutil.copytree(RELEASED, tmp_path / "released")
-
-
-def test_a_version_1_folder_opens_whole(released):
-    out = released / "evaluation"
-    old, lines = json.loads((out / "results.json").read_text()), (out / "answers.jsonl").read_text().splitlines()
-    # Version 1 described its last command alone, so pa is left only in images/ and answers/.
-    without = {**old["settings"], "attacks": {"noise_eps2": old["settings"]["attacks"]["noise_eps2"]}}
-    (out / "results.json").write_text(json.dumps({**old, "settings": without}))
-    (out / "answers.jsonl").write_text("".join(f"{line}\n" for line in lines if '"attack": "pa"' not in line))
-    results = rescore(out)
-    for key in ("rows", "averages"):
-        assert all(new.items() >= each.items() for each, new in zip(old[key], results[key], strict=True))
-    assert results["settings"].items() >= old["settings"].items()
-    assert results["versions"] == old["versions"]
-    assert len((out / "answers.jsonl").read_text().splitlines()) == len(lines)
-    assert rescore(out) == results
-
-
-def test_a_version_1_folder_continues_under_the_papers_protocol(released):
-    out, model = released / "evaluation", load_model(f"hf:{released / 'model'}")
-    old = cells(json.loads((out / "results.json").read_text()))
-
-    def function(images, prompts):
-        return ["yes" if "dog" in prompt else "no" if "car" in prompt else "dog" for prompt in prompts]
-
-    options = {"victims": {"function": function}, "attacks": ["veattack"], "steps": 1, "precision": "fp32", "out": out}
-    arguments = (
-        released / "photos",
-        model,
-        [Pope(released / "pope.jsonl"), Vqa(released / "q.json", released / "a.json")],
-    )
-    with pytest.raises(ValueError, match="--no-keep-size"):
-        evaluate(*arguments, eps=4 / 255, **options)
-    results = evaluate(*arguments, keep_size=False, **options)
-    assert cells(results) >= old | {("function", "veattack", 2, "pope"), ("function", "worst-case", 2, "pope")}
 
 
 def test_a_changed_function_is_noticed_on_a_new_task_too(tmp_path):
@@ -207,10 +242,7 @@ def test_a_worst_case_says_where_it_covers_fewer_attacks(tmp_path):
     assert [row["published_rule_f1"] for row in worst] == [None]
 
 
-def test_a_second_source_folder_is_refused_even_if_it_holds_the_first(tmp_path):
-    setting = Setting(tmp_path)
-    victim = setting.victim()
-    setting.run(victim)
-    setting.photos = tiny.write_images(shutil.copytree(setting.photos, tmp_path / "more"), ["extra.png"])
-    with pytest.raises(ValueError, match="other files too"):
-        setting.run(victim)
+def test_another_source_folder_reuses_the_photos_that_are_the_same(setting, victim):
+    first = setting.run(victim)
+    setting.photos = tiny.write_images(shutil.copytree(setting.photos, setting.root / "more"), ["extra.png"])
+    assert setting.run(victim) == first

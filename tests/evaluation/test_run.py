@@ -3,18 +3,20 @@ import json
 import numpy as np
 import pytest
 import torch
+import torchattacks
 from filelock import FileLock
+from torchvision.transforms import Normalize
 from transformers import SiglipImageProcessor
 
 from examples.architectures.small_models import small_model, small_processor
 from paattack_plugin import Encoder, Prototypes
 from paattack_plugin.evaluation import Captions, Classes, Detection, Pope, Vqa, evaluate, rescore
-from paattack_plugin.evaluation.table import format_tables
+from paattack_plugin.evaluation.report import format_tables
 from paattack_plugin.goals import Goal
-from paattack_plugin.images import open_image, read_image
-from tests import annotations, tiny
+from paattack_plugin.images import open_image
+from tests import tiny
 from tests.annotations import NAMES
-from tests.evaluation.scripted import BLUE, GREEN, RED, Setting, by_attack, fooled_by
+from tests.evaluation.scripted import BLUE, GREEN, RED, Setting, by_attack, classified, fooled_by
 
 
 @pytest.fixture
@@ -101,7 +103,7 @@ def broken(images, prompts):
 def test_a_victim_that_cannot_be_scored_stops_the_run_before_any_attack(setting, victim, message):
     with pytest.raises((RuntimeError, ValueError), match=message):
         setting.run({"first": setting.victim(), "second": victim}, (Pope,))
-    assert not list(setting.out.rglob("*.png"))
+    assert not (setting.out / "images").exists()
     assert setting.run(setting.victim(), seed=1)["rows"]  # and the folder is bound to no settings
 
 
@@ -124,6 +126,7 @@ def test_every_image_that_is_left_out_is_named(setting, capsys):
     prototypes = Prototypes.build(setting.model, guidance, k=2)
     results = setting.run(victim, tasks=[Pope(rows)], attacks=["pa"], prototypes=prototypes)
     left_out = {"guidance": [NAMES[1]], "unreadable": [NAMES[2]], "not_found": {"pope": ["absent\x1b[2J.jpg"]}}
+    left_out["rows"] = {"pope": {}}
     assert results["left_out"] == left_out
     assert {row["images"] for row in results["rows"]} == {2}
     errors = capsys.readouterr().err
@@ -162,17 +165,6 @@ def test_a_folder_in_use_is_refused(setting):
                 command()
 
 
-def classified(root, model, count=24):
-    """Photos in the folder of the class that the model gives them."""
-    encoder = Encoder(model, processor="stock")
-    for label in range(5):
-        (root / str(label)).mkdir(parents=True)
-    for index, image in enumerate(tiny.images(count, (40, 48))):
-        with torch.no_grad():
-            tiny.pillow(image).save(root / str(int(encoder.logits(image[None]).argmax())) / f"{index}.png")
-    return root
-
-
 def test_attacks_beat_noise_from_photo_to_score(tmp_path, vit):
     attacks = ["veattack-fast", "attackvlm-fast", "apgd"]
     tasks = [Classes(classified(tmp_path / "classes", vit))]
@@ -182,7 +174,8 @@ def test_attacks_beat_noise_from_photo_to_score(tmp_path, vit):
     for each in results["comparisons"]:
         assert each["second"] != "noise" or each["interval"][0] > 0, scores
     assert scores["worst-case"] <= scores["apgd"] < scores["encoder-worst-case"]
-    assert results["rows"][-2]["attacks"] == ["noise", *attacks[:2]]
+    assert results["rows"][-3]["attacks"] == ["noise", *attacks[:2]]
+    assert [row["threat"] for row in results["rows"]] == ["control", *["encoder"] * 3, *["white-box"] * 2]
     assert results["settings"]["white_box"] == {"apgd": "classes"}
 
 
@@ -191,23 +184,49 @@ def test_apgd_needs_the_attacked_model_among_the_victims(setting):
         setting.run(setting.victim(), attacks=["apgd"])
 
 
-def test_an_attack_that_needs_captions_gets_the_victims_clean_ones(setting):
+def test_an_attack_that_needs_captions_gets_the_first_victims_clean_ones(setting):
     given = {}
 
     class Recording(RED.func):
         goal = Goal.CAPTION
 
-        def run(self, images, labels):
-            given.update(zip(labels, images, strict=True))
-            return super().run(images, labels)
+        def perturb(self, session, clean, labels, *rest):
+            given.update(zip(labels, clean, strict=True))
+            return super().perturb(session, clean, labels, *rest)
 
     def victim(images, prompts):
         return [f"brightness {np.asarray(image).sum()}" for image in images]
 
-    attacks = {"labelled": lambda *args, **options: Recording(0, *args, **options)}
-    setting.run(victim, attacks=attacks)
-    later = setting.run({"other": lambda images, prompts: ["a dog"] * len(prompts)}, attacks=attacks)
+    setting.run(victim, attacks={"labelled": lambda *args, **options: Recording(0, *args, **options)})
+    later = setting.run({"other": lambda images, prompts: ["a dog"] * len(prompts)}, attacks=[])
     assert [row["victim"] for row in later["rows"] if row["attack"] == "labelled"] == ["brittle", "other"]
-    photos = [read_image(setting.photos / name) for name in annotations.NAMES]
-    assert len(given) == len(photos)
+    assert len(given) == len(NAMES)
     assert all(caption == f"brightness {int((image * 255).round().sum())}" for caption, image in given.items())
+
+
+@pytest.mark.parametrize(
+    "attacks",
+    [
+        lambda model: [torchattacks.PGD(model)],
+        lambda model: {"theirs": torchattacks.PGD},
+        lambda model: {"theirs": torchattacks.PGD(model)},
+        lambda model: {"theirs": lambda encoder, eps, **_: torchattacks.PGD(model, eps)},
+    ],
+)
+def test_another_librarys_attack_is_refused_by_name(setting, attacks):
+    with pytest.raises(TypeError, match=r"PGD.* is not one of this package's attacks"):
+        setting.run(setting.victim(), attacks=attacks(setting.model))
+
+
+def test_a_bare_model_and_a_wrapped_classifier_are_victims(tmp_path, vit):
+    wrapped = torch.nn.Sequential(Normalize(tiny.MEAN, tiny.STD), vit)
+    tasks = [Classes(classified(tmp_path / "classes", vit, 4))]
+    results = evaluate(None, vit, tasks, victims={"bare": vit, "wrapped": wrapped}, attacks=[], out=tmp_path / "out")
+    assert [(row["victim"], row["clean"]) for row in results["rows"]] == [("bare", 100), ("wrapped", 100)]
+
+
+def test_a_strip_stays_readable_when_it_is_shrunk(setting):
+    tiny.write_images(setting.photos, NAMES[:1], (10, 2000))
+    results = setting.run(lambda images, prompts: ["dog"] * len(prompts), max_side=256)
+    assert results["rows"][-1]["images"] == 4
+    assert open_image(setting.out / f"images/veattack_eps2/adversarial/{NAMES[0]}.png").size == (256, 2)

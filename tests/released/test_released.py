@@ -1,8 +1,7 @@
-"""What the first release stored opens today, and its finished work is not done again."""
+"""What each release stored opens today, and its finished work is not done again."""
 
 import json
 import shutil
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,10 +9,12 @@ import torch
 
 from paattack_plugin import Encoder, Prototypes, VEAttack, load_model, read_image
 from paattack_plugin.cli import main
-from paattack_plugin.evaluation import Pope, Vqa, evaluate
+from paattack_plugin.evaluation import Pope, TransformersVictim, Vqa, evaluate, rescore, vetting
 from paattack_plugin.images import open_image
+from paattack_plugin.migrations.continuing import version_1_key
 from paattack_plugin.runs.dataset import AdversarialDataset
 from tests import annotations, tiny, tiny_vlms
+from tests.evaluation.scripted import by_attack
 
 PHOTO, ENCODER_SIZED = annotations.NAMES[:2]
 MODEL = ["--model", "hf:model", "--precision", "fp32"]
@@ -61,7 +62,7 @@ def test_attack_folder_continues_with_no_keep_size(capsys):
         assert main([*ATTACK, "attack", "--no-keep-size"]) == 0
     assert stamps("attack/*/*").items() > before.items()
     assert list(AdversarialDataset(Path("attack")).rows()) == [PHOTO, ENCODER_SIZED, "new.png"]
-    assert json.loads(Path("attack/settings.json").read_text())["format_version"] == 2
+    assert json.loads(Path("attack/settings.json").read_text())["format_version"] == 3
 
 
 def test_keep_size_folder_redoes_only_the_photo_that_skipped_preprocessing():
@@ -95,32 +96,119 @@ def test_a_folder_is_not_continued_by_another_attack(capsys, family, flags, refu
     assert not flags or main([*command, *flags]) == 0
 
 
-def test_evaluation_folder_keeps_its_images_answers_and_scores():
-    """Its answers are asked again, since a version 1 key does not cover all that can change them."""
-    released = json.loads(Path("evaluation/results.json").read_text())["rows"]
-    images, answers = stamps("evaluation/images/*/*/*"), stamps("evaluation/answers/*")
-    run = partial(
-        evaluate,
-        "photos",
-        load_model("hf:model"),
-        [Pope("pope.jsonl"), Vqa("q.json", "a.json")],
-        out="evaluation",
-        prototypes="prototypes.safetensors",
-        victims={
-            "function": lambda _, prompts: ["yes" if "dog" in p else "no" if "car" in p else "dog" for p in prompts]
-        },
-        model_name="hf:model",
-        steps=(1, 2),
-        precision="fp32",
+def test_version_2_prototypes_and_attack_folder():
+    Prototypes.load("version_2/prototypes.safetensors").check_fits(Encoder(load_model("hf:model")), weights=True)
+    before = stamps("version_2/attack/*/*")
+    assert main([*(part.replace("prototypes.", "version_2/prototypes.") for part in ATTACK), "version_2/attack"]) == 0
+    assert stamps("version_2/attack/*/*") == before
+
+
+def read(path):
+    return (
+        [json.loads(line) for line in Path(path).read_text().splitlines()]
+        if path.endswith("l")
+        else json.loads(Path(path).read_text())
     )
-    with pytest.raises(ValueError, match="--no-keep-size"):
-        run()
-    rows = {(row["victim"], row["task"], row["attack"]): row for row in run(keep_size=False)["rows"]}
+
+
+def assert_kept(old, new):
+    assert [each for each in old if not any(other.items() >= each.items() for other in new)] == []
+
+
+@pytest.mark.parametrize("out", ["evaluation", "version_2/evaluation"])
+def test_an_evaluation_folder_opens_whole(out):
+    old, lines = read(f"{out}/results.json"), read(f"{out}/answers.jsonl")
+    images = stamps(f"{out}/images/*/*/*.png")
+    results = rescore(out)
+    for before, now in zip([old, *old.get("earlier_samples", ())], [results, *results["earlier_samples"]], strict=True):
+        for key in {"rows", "averages", "comparisons"} & before.keys():
+            assert_kept(before[key], now[key])
+    assert_kept(lines, read(f"{out}/answers.jsonl"))
+    assert results["settings"].items() >= old["settings"].items()
+    assert (results["versions"], results["missing"]) == (old["versions"], {"files": [], "figures": []})
+    assert (rescore(out), stamps(f"{out}/images/*/*/*.png")) == (results, images)
+
+
+def test_version_1_attacks_that_its_last_command_left_out_are_found():
+    old, lines = read("evaluation/results.json"), Path("evaluation/answers.jsonl").read_text().splitlines()
+    without = {**old["settings"], "attacks": {"noise_eps2": old["settings"]["attacks"]["noise_eps2"]}}
+    Path("evaluation/results.json").write_text(json.dumps({**old, "settings": without}))
+    Path("evaluation/answers.jsonl").write_text("".join(f"{line}\n" for line in lines if '"attack": "pa"' not in line))
+    assert_kept(old["rows"], rescore("evaluation")["rows"])
+    assert len(read("evaluation/answers.jsonl")) == len(lines)
+
+
+def test_an_interrupted_migration_starts_again():
+    header = Path("version_2/evaluation/settings.json").read_bytes()
+    results = rescore("version_2/evaluation")
+    Path("version_2/evaluation/settings.json").write_bytes(header)
+    assert rescore("version_2/evaluation") == results
+
+
+def test_apgd_images_of_other_labels_are_no_longer_scored():
+    assert "apgd" in by_attack(read("version_2/relabelled/results.json")["rows"], "adversarial")
+    assert list(by_attack(rescore("version_2/relabelled")["rows"], "adversarial")) == ["noise", "veattack"]
+
+
+class Function:
+    def __init__(self, rule=lambda prompt: "yes" if "dog" in prompt else "no" if "car" in prompt else "dog"):
+        self.rule, self.asked = rule, 0
+
+    def __call__(self, images, prompts):
+        self.asked += len(prompts)
+        return list(map(self.rule, prompts))
+
+
+def continued(out, model=None, **options):
+    tasks = [Pope("pope.jsonl"), Vqa("q.json", "a.json")]
+    options = {"prototypes": "prototypes.safetensors", "model_name": "hf:model", "precision": "fp32", **options}
+    return evaluate("photos", model or load_model("hf:model"), tasks, out=out, **options)
+
+
+def test_a_version_1_evaluation_continues_under_the_papers_protocol(monkeypatch):
+    monkeypatch.setattr(vetting, "FIRST_CHECK", 1)
+    old, images, function = read("evaluation/results.json"), stamps("evaluation/images/*/*/*"), Function()
+    results = continued("evaluation", victims={"function": function}, keep_size=False, steps=(1, 2))
     assert stamps("evaluation/images/*/*/*") == images
-    assert stamps("evaluation/answers/*").items() >= answers.items()
-    for old in released:
-        new = rows[old["victim"], old["task"], old["attack"]]
-        assert (new["clean"], new["adversarial"]) == (old["clean"], old["adversarial"])
+    assert function.asked == 2 + 2 + 3  # a probe and a check for each task, and the grey image
+    assert_kept(old["rows"], results["rows"])
+    results = continued("evaluation", victims={"function": function}, keep_size=False, attacks=["veattack"], steps=1)
+    assert_kept(old["rows"], results["rows"])
+    assert list(by_attack(results["rows"], "srr", victim="function")) == ["noise", "pa", "veattack", "worst-case"]
+    assert results["earlier_samples"] == []
+
+
+def test_a_changed_function_is_not_given_its_version_1_answers():
+    with pytest.raises(ValueError, match="no longer gives its stored answers"):
+        continued("evaluation", victims={"function": Function(lambda prompt: "no")}, keep_size=False)
+
+
+def test_version_1_answers_go_only_to_the_model_that_gave_them():
+    model, key = load_model("hf:model"), read("evaluation/results.json")["settings"]["victims"]["hf:model"]
+
+    class Own(TransformersVictim):
+        pass
+
+    plain, own = TransformersVictim(model), Own(model)
+    assert version_1_key("hf:model", plain) is None  # which resizes and tiles
+    plain.keep_size = own.keep_size = False
+    assert (version_1_key("hf:model", plain), version_1_key("hf:model", own)) == (key, None)
+    plain.processor.chat_template += " be brief"
+    assert version_1_key("hf:model", plain) is None
+
+
+def test_a_version_2_evaluation_continues_with_nothing_done_again():
+    out, model = "version_2/evaluation", load_model("hf:model")
+    model.generation_config.eos_token_id = [5, 6]
+    old = read(f"{out}/results.json")
+    rescore(out)
+    before = stamps(f"{out}/images/*/*/*.png", f"{out}/answers/*/*")
+    victims = {"hf:model": TransformersVictim(model), "function": Function()}
+    options = {"attacks": ["pa", "apgd"], "steps": 3, "eps": 32 / 255, "prototypes": "version_2/prototypes.safetensors"}
+    results = continued(out, model, victims=victims, **options)
+    assert stamps(f"{out}/images/*/*/*.png", f"{out}/answers/*/*") == before
+    assert_kept(old["rows"], results["rows"])
+    assert len(results["rows"]) == len(old["rows"])
 
 
 def test_saved_data_set():

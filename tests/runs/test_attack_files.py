@@ -2,11 +2,8 @@ import resource
 
 import pytest
 
-from paattack_plugin import Encoder, VEAttack
-from paattack_plugin.goals import Goal
-from paattack_plugin.runs import attack_run
+from paattack_plugin import VEAttack, WhiteBoxAPGD
 from paattack_plugin.runs.attack_run import attack_files
-from paattack_plugin.runs.clean_cache import CleanCache
 from paattack_plugin.runs.dataset import AdversarialDataset
 from tests import tiny
 
@@ -16,13 +13,9 @@ class Recording(VEAttack):
         super().__init__(*args, steps=1, seed=0, precision="fp32", **options)
         self.batches = []
 
-    def run(self, images, labels=None):
-        self.batches.append((len(images), labels))
-        return super().run(images, labels)
-
-
-class Labelled(Recording):
-    goal = Goal.CAPTION
+    def attack_batch(self, session, stacks, *rest):
+        self.batches.append([len(stack) for stack in stacks])
+        return super().attack_batch(session, stacks, *rest)
 
 
 @pytest.fixture
@@ -33,10 +26,10 @@ def sources(tmp_path):
     return {f"photo {index}": tmp_path / f"{index}.png" for index in range(4)}
 
 
-def test_photos_of_one_size_are_batched(vit, sources, tmp_path):
+def test_photos_of_two_sizes_share_a_batch(vit, sources, tmp_path):
     attack = Recording(vit)
     attack_files(attack, sources, tmp_path / "out")
-    assert attack.batches == [(2, None), (2, None)]
+    assert attack.batches == [[2, 2]]
     assert list(AdversarialDataset(tmp_path / "out").rows()) == list(sources)
 
 
@@ -63,29 +56,12 @@ def test_the_callers_attack_still_takes_tensors_as_they_are(vit, sources, tmp_pa
     assert attack(x).equal(before)
 
 
-def test_labels_follow_their_images_and_a_changed_one_is_redone(vit, sources, tmp_path):
-    attack, labels = Labelled(vit), dict(zip(sources, "abcd", strict=True))
-    with pytest.raises(ValueError, match="photo 0 has none"):
-        attack_files(attack, sources, tmp_path / "out")
-    attack_files(attack, sources, tmp_path / "out", labels=labels)
-    attack_files(attack, sources, tmp_path / "out", labels={**labels, "photo 2": "e"})
-    assert [labels for _, labels in attack.batches] == [["b", "d"], ["a", "c"], ["e"]]
+def test_an_attack_that_needs_labels_is_sent_to_evaluate(vit, sources, tmp_path):
+    with pytest.raises(ValueError, match="needs a task's answers; run it with evaluate"):
+        attack_files(WhiteBoxAPGD(vit), sources, tmp_path / "out")
 
 
-def test_clean_files_and_tokens_are_made_once_for_each_protocol(vit, sources, tmp_path, monkeypatch):
-    calls = []
-    for owner, name in ((attack_run, "open_image"), (Encoder, "file_tokens")):
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args, name=name, real=real: calls.append(name) or real(*args))
-
-    def rows(folder, levels, **options):
-        calls.clear()
-        attack_files(Recording(vit, eps=levels / 255), sources, tmp_path / folder, **options)
-        return [{**row, "seconds": 0} for row in AdversarialDataset(tmp_path / folder).rows().values()]
-
-    cache = CleanCache()
-    rows("first", 1, cache=cache)
-    cached = rows("second", 2, cache=cache)
-    assert calls == ["file_tokens"] * 4
-    assert cached == rows("alone", 2)
-    assert rows("framed", 2, keep_size=False, cache=cache) == rows("framed alone", 2, keep_size=False)
+def test_another_activation_does_not_continue_a_folder(sources, tmp_path):
+    attack_files(Recording(tiny.vit()), sources, tmp_path / "out")
+    with pytest.raises(ValueError, match="activation was"):
+        attack_files(Recording(tiny.vit(act_layer="quick_gelu")), sources, tmp_path / "out")

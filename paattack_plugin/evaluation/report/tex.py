@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from .table import Results, Row, Section, levels, notes, protocol_text, sections
+from .lines import THREATS
+from .sections import Results, Row, Section, attack_name, levels, notes, protocol_text, samples, sections, warnings
 
 _COMMANDS = {
     **{character: "\\" + character for character in "&%$#_{}"},
@@ -23,13 +24,17 @@ _MISSING = "--"
 
 def render_tex(results: Results) -> bytes:
     """A table for each sample of images, to be included with \\input."""
-    setting = f"Attacked model: {results['settings']['model']}. Protocol: {protocol_text(results)}."
     lines: list[str] = []
-    for _, grouped in itertools.groupby(sections(results), lambda section: section.sample):
-        group = list(grouped)
-        lines += _table(group, setting)
-        for task in dict.fromkeys(row["task"] for section in group for row in section.rows if row["splits"]):
-            lines += _table([_by_split(section, task) for section in group if task in section.tasks], setting, task)
+    for index, grouped in itertools.groupby(sections(results), lambda section: section.sample):
+        group, label = list(grouped), f"tab:attacks{f'-{index}' if index else ''}"
+        models = ", ".join(dict.fromkeys(row["attacked"] for section in group for row in section.rows))
+        setting = f"Attacked model: {models}. Protocol: {protocol_text(samples(results)[index]['settings'])}."
+        setting = " ".join([setting, *(each for section in group for each in warnings(section, results))])
+        lines += _table(group, setting, label)
+        tasks = dict.fromkeys(row["task"] for section in group for row in section.rows if row["splits"])
+        for number, task in enumerate(tasks, 1):
+            parts = [_by_split(section, task) for section in group if task in section.tasks]
+            lines += _table(parts, setting, f"{label}-splits-{number}", task)
     return "\n".join([r"% Needs \usepackage{booktabs,graphicx}", *lines, ""]).encode()
 
 
@@ -51,30 +56,33 @@ def _by_split(section: Section, task: str) -> Section:
     return replace(section, rows=parts, averages=pooled)
 
 
-def _table(group: Sequence[Section], setting: str, split_task: str = "") -> Iterator[str]:
+def _table(group: Sequence[Section], setting: str, label: str, split_task: str = "") -> Iterator[str]:
     tasks = {name: row for section in group for name, row in section.tasks.items()}
     budgets = sorted({levels(row) for section in group for row in section.rows})
     scores = ", ".join(f"{name}: {row['metric']} on {row['images']} images" for name, row in tasks.items())
     remarks = dict.fromkeys(note for section in group for note in notes(section))
     rate = "pooled" if split_task else "average"
+    has_rate = len(tasks) > 1
     caption = (
-        f"Scores after each attack{split_task and f' on the splits of {split_task}'} ({scores}), and their {rate} "
+        f"Scores after each attack{split_task and f' on the splits of {split_task}'} ({scores}) with 95% intervals"
     )
-    caption += f"reduction rate. {setting}"
+    caption += f", and their {rate} reduction rate. {setting}" if has_rate else f". {setting}"
+    caption += " Steps are gradient evaluations, as a mean over the questions."
     if any(row["unreadable"] or row["clean_unreadable"] for section in group for row in section.rows):
-        caption += " In brackets: the share of unreadable answers, which count as wrong."
-    titles = [*(rf"{escape(name)} $\downarrow$" for name in tasks), rf"{rate.title()} SRR (\%) $\uparrow$"]
-    starts = range(3, 3 + len(titles) * len(budgets), len(budgets))
+        caption += " In round brackets: the share of unreadable answers, which count as wrong."
+    titles = [rf"{escape(name)} $\downarrow$" for name in tasks] + [rf"{rate.title()} SRR (\%) $\uparrow$"] * has_rate
+    starts = range(5, 5 + len(titles) * len(budgets), len(budgets))
     yield r"\begin{table*}"
     yield r"\centering"
     yield rf"\caption{{{escape(' '.join([caption, *remarks]))}}}"
+    yield rf"\label{{{label}}}"
     yield r"\smallskip"
     yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
-    yield rf"\begin{{tabular}}{{ll{'c' * len(titles) * len(budgets)}}}"
+    yield rf"\begin{{tabular}}{{lllr{'c' * len(titles) * len(budgets)}}}"
     yield r"\toprule"
-    yield _line("Model", "Attack", *(_spanning(title, budgets) for title in titles))
+    yield _line("Model", "Attack", "Threat", "Steps", *(_spanning(title, budgets) for title in titles))
     yield " ".join(rf"\cmidrule(lr){{{start}-{start + len(budgets) - 1}}}" for start in starts)
-    yield _line("", r"$\epsilon$", *(f"{budget}/255" for _ in titles for budget in budgets))
+    yield _line("", r"$\epsilon$", "", "", *(f"{budget}/255" for _ in titles for budget in budgets))
     for section in group:
         yield r"\midrule"
         yield from _block(section, list(tasks), budgets)
@@ -84,28 +92,40 @@ def _table(group: Sequence[Section], setting: str, split_task: str = "") -> Iter
 
 
 def _block(section: Section, tasks: Sequence[str], budgets: Sequence[int]) -> Iterator[str]:
-    for victim, score in ((escape(section.victim), "clean"), ("", "blind")):
+    has_rate = len(tasks) > 1
+    for victim, score in ((escape(section.name), "clean"), ("", "blind")):
         cells = [_spanning(_score(section.tasks.get(task), score), budgets) for task in tasks]
-        yield _line(victim, score, *cells, _spanning("", budgets))
-    by_name_and_budget = {(each["attack"], levels(each)): each for each in section.averages}
-    names = dict.fromkeys(each["attack"] for each in section.averages)
+        yield _line(victim, score, "", "", *cells, *[_spanning("", budgets)] * has_rate)
+    lines: dict[tuple[str, str], dict[int, Row]] = {}
     worst = {each["attack"] for each in section.rows if "attacks" in each}
-    for name in sorted(names, key=worst.__contains__):
-        averages = [by_name_and_budget.get((name, budget)) for budget in budgets]
+    for each in sorted(section.averages, key=lambda each: (THREATS.index(each["threat"]), each["attack"] in worst)):
+        lines.setdefault((attack_name(each), each["threat"]), {})[levels(each)] = each
+    for (name, threat), by_budget in lines.items():
+        averages = [by_budget.get(budget) for budget in budgets]
         rows = [average and section.row(average, task) for task in tasks for average in averages]
         # An average over fewer tasks would pass for one over all of them.
         whole = [
             each if each and each["tasks"] and section.covers_all_tasks(each["tasks"]) else None for each in averages
         ]
-        scores = [_score(row, "adversarial") for row in rows]
-        yield _line("", escape(name), *scores, *(_number(100 * each["srr"] if each else None) for each in whole))
+        scores = [
+            _score(row, "adversarial") + (f" ({row['threat']})" if row and row["threat"] != threat else "")
+            for row in rows
+        ]
+        rates = [_number(100 * each["srr"] if each else None) for each in whole if has_rate]
+        steps = sorted({round(row["gradients"]) for row in rows if row})
+        yield _line(
+            "", escape(name), threat, "--".join(map(str, dict.fromkeys([steps[0], steps[-1]]))), *scores, *rates
+        )
 
 
 def _score(row: Row | None, name: str) -> str:
     if row is None:
         return _MISSING
+    text = _number(row[name])
+    if name == "adversarial" and row["score_interval"]:
+        text += rf" {{\scriptsize[{', '.join(map(_number, row['score_interval']))}]}}"
     unreadable = {"clean": row["clean_unreadable"], "adversarial": row["unreadable"]}.get(name)
-    return _number(row[name]) + (rf" ({max(1, round(100 * unreadable))}\%)" if unreadable else "")
+    return text + (rf" ({max(1, round(100 * unreadable))}\%)" if unreadable else "")
 
 
 def _number(value: float | None) -> str:

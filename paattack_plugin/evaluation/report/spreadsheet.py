@@ -5,10 +5,10 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from .table import Results, Row, levels, sections
+from .sections import Results, Row, levels, sections
 
 _FIRST_COLUMNS = ("victim", "attack", "eps", "eps_levels", "task", "split", "metric", "clean", "adversarial", "srr")
-_NESTED = ("interval", "splits")
+_NESTED = ("interval", "score_interval", "splits", "signs")
 
 
 def render_csv(results: Results) -> bytes:
@@ -26,18 +26,22 @@ def render_csv(results: Results) -> bytes:
 def _lines(results: Results) -> Iterator[Row]:
     for section in sections(results):
         for average in section.averages:
-            label = {key: average[key] for key in ("victim", "attack", "eps")}
+            label = {key: average[key] for key in ("victim", "attack", "eps", "label", "attacked", "defence", "threat")}
             label |= {"eps_levels": levels(average), "sample": section.sample}
             for row in filter(None, (section.row(average, task) for task in section.tasks)):
                 yield label | _flat(row)
                 for name, split in row["splits"].items():
-                    yield label | {"task": row["task"], "split": name, "metric": row["metric"]} | _flat(split)
+                    yield (
+                        label | {"split": name} | {key: row[key] for key in ("task", "metric", "threat")} | _flat(split)
+                    )
             yield label | {"task": "average"} | _flat(average)
 
 
 def _flat(row: Row) -> Row:
-    low, high = row["interval"] or (None, None)
-    return {name: value for name, value in row.items() if name not in _NESTED} | {"srr_low": low, "srr_high": high}
+    flat = {name: value for name, value in row.items() if name not in _NESTED} | {"checks": list(row.get("signs", ()))}
+    for name, key in {"srr": "interval", "adversarial": "score_interval"}.items():
+        flat[f"{name}_low"], flat[f"{name}_high"] = row.get(key) or (None, None)
+    return flat
 
 
 def _cell(value: Any) -> Any:
