@@ -129,7 +129,7 @@ class Encoder:
             torch.autocast(self.device.type, enabled=False),
             stand_in_weights(self.model, weight_casts(modules, tower.blocks, dtype) if cast else {}),
             module_modes(self.model, training),
-            plain_execution(tower.module, tower.stem, self.wrapper and self.wrapper.module),
+            plain_execution(tower.module, tower.stem, None if self.wrapper is None else self.wrapper.module),
             ExitStack() as stack,
         ):
             for module, forward in tower.quicker_forwards().items():

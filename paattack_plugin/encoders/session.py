@@ -178,7 +178,7 @@ class Session:
         tower, wrapper = self.tower, self.encoder.wrapper
         forward = partial(tower.run, views) if wrapper is None else partial(wrapper.module, views.pixels)
         if self.dtype is None:
-            with plain_execution(tower.module, tower.stem, wrapper and wrapper.module):
+            with plain_execution(tower.module, tower.stem, None if wrapper is None else wrapper.module):
                 return read(Uncut(forward) if is_sharded(self.model) else forward, views)
         features: list[Tensor] = []
         with self._drawing(first_row), tuned_pass(tower.blocks, views.pixels, self.dtype) as entry:

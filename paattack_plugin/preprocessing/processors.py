@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,7 +106,7 @@ def describe(processor: Any) -> dict[str, Any]:
 
 
 def differentiable(processor: Any, photos: Tensor, rounded: bool = True) -> Inputs:
-    """The image processor's outputs for a [0, 1] batch, on the batch's device."""
+    """The image processor's outputs for a [0, 1] batch. The pixels are on the batch's device."""
     return ProcessorPipeline(image_processor_of(processor), rounded)(photos)
 
 
@@ -130,8 +131,7 @@ class ProcessorPipeline(Pipeline):
 
     def __call__(self, photos: Tensor) -> Inputs:
         device = photos.device
-        # Off the CPU there is no Lanczos filter, and transformers would take another.
-        if self.image_processor.backend == "pil" or self._setting("resample") == Image.Resampling.LANCZOS:
+        if self.image_processor.backend == "pil":
             photos = photos.cpu()
         with torch.autocast(photos.device.type, enabled=False):
             if not self.rounded:
@@ -140,7 +140,7 @@ class ProcessorPipeline(Pipeline):
                 outputs = _run(self.image_processor, nearest_levels(photos))
                 if photos.requires_grad and torch.is_grad_enabled():
                     outputs = tree_map(_with_gradient_of, outputs, self._smooth(photos))
-        return tree_map(lambda value: value.to(device) if isinstance(value, Tensor) else value, outputs)
+        return tree_map(lambda value: value.to(device) if _is_pixels(value) else value, outputs)
 
     def of_image(self, image: Image.Image) -> Inputs:
         return dict(self.image_processor([image], return_tensors="pt"))
@@ -166,14 +166,21 @@ class ProcessorPipeline(Pipeline):
 
             twin = getattr(transformers, type(image_processor).__name__.removesuffix("Pil"))
             image_processor = twin.from_dict(image_processor.to_dict())
-        with QuickResizing():
-            return _run(image_processor, photos.float() * 255)
+        return _run(image_processor, photos.float() * 255)
 
 
 def _run(image_processor: Any, levels: Tensor) -> Inputs:
-    return dict(image_processor(list(levels), return_tensors="pt", input_data_format="channels_first"))
+    lanczos = not levels.is_cpu and getattr(image_processor, "resample", None) == Image.Resampling.LANCZOS
+    filter = {"resample": Image.Resampling.BICUBIC} if lanczos else {}  # or transformers warns of its fallback
+    is_real = levels.is_cpu and not levels.is_floating_point()
+    with nullcontext() if is_real else QuickResizing(lanczos):
+        return dict(image_processor(list(levels), return_tensors="pt", input_data_format="channels_first", **filter))
+
+
+def _is_pixels(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _with_gradient_of(exact: Any, smooth: Any) -> Any:
-    is_pixels = isinstance(smooth, Tensor) and smooth.requires_grad
-    return with_gradient(exact.to(smooth.dtype).view_as(smooth), smooth) if is_pixels else exact
+    has_gradient = _is_pixels(smooth) and smooth.requires_grad
+    return with_gradient(exact.to(smooth.dtype).view_as(smooth), smooth) if has_gradient else exact

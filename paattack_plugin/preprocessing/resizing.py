@@ -115,16 +115,29 @@ def _measured(
 
 
 class QuickResizing(TorchFunctionMode):
-    """Stands in for torch's antialiased resizing, whose backward pass is very slow on a CPU."""
+    """Stands in for torch's antialiased resizing, whose backward pass is slow on a CPU and unrepeatable on a GPU.
+
+    With `lanczos`, that filter takes the place of the bicubic one, on which transformers falls back off the CPU.
+    """
+
+    def __init__(self, lanczos: bool = False) -> None:
+        super().__init__()
+        self._lanczos = lanczos
+        self._levels: Tensor | None = None  # the last 8-bit image that was cast to floats, as torchvision does on a GPU
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         plain = func is F.interpolate and kwargs.get("antialias") and not kwargs.get("align_corners")
-        if not (plain and kwargs.get("size") and args[0].is_cpu and args[0].dtype == torch.float32):
-            return func(*args, **kwargs)
-        images, size = args[0], kwargs["size"]
-        for dim, target in zip((-2, -1), [size] * 2 if isinstance(size, int) else size, strict=True):
+        if not (plain and kwargs.get("size") and args[0].dtype == torch.float32):
+            result = func(*args, **kwargs)
+            if func is Tensor.to and args[0].dtype == torch.uint8:
+                self._levels = result
+            return result
+        images, size, mode = args[0], kwargs["size"], kwargs["mode"]
+        mode = "lanczos" if self._lanczos and mode == "bicubic" else mode
+        for dim, target in zip((-1, -2), [size] * 2 if isinstance(size, int) else size[::-1], strict=True):
             if target != images.shape[dim]:
-                filter = _torch_filter(images.shape[dim], int(target), kwargs["mode"], images.device)
-                images = resize_along(images, filter, dim)
+                images = resize_along(images, _torch_filter(images.shape[dim], int(target), mode, images.device), dim)
+                if args[0] is self._levels:  # a CPU, where the victim's processor runs, rounds after each axis
+                    images = images.add_(0.5).floor_().clamp_(0, 255)
         return images

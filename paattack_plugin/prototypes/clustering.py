@@ -1,4 +1,4 @@
-"""PCA, K-Means and Eq. 4, on features that need not fit in memory. The only user of FAISS."""
+"""PCA, K-Means and Eq. 4, on features that need not fit in memory."""
 
 import hashlib
 from collections import deque
@@ -13,12 +13,12 @@ from torch import Tensor
 
 from ..checks import check_count
 from ..execution.cpu_kernels import CpuKernels
+from . import faiss_calls
 
 MAX_IMAGES = 10_000  # the PCA takes time cubic, and memory quadratic, in this
 _VALUES_PER_CHUNK = 2**24
 _GRAM_BANDS = 12
 _SPARE_AXES = 64
-_FAISS_GPU_SCRATCH = 2**26  # bytes; it would reserve up to 1.5 GiB
 _RANK_TOLERANCE = 1e-6  # of the largest variance; fp32 products leave noise below it
 
 
@@ -85,13 +85,9 @@ def _finite_rows(features: Any) -> Iterator[np.ndarray]:
 
 
 def _principal_scores(features: Any, pca_dim: int) -> np.ndarray:
-    import faiss  # late: it loads its own CUDA libraries
-
     coordinates, rank = _few_coordinates(features, pca_dim + _SPARE_AXES)
-    pca = faiss.PCAMatrix(coordinates.shape[1], max(1, min(pca_dim, rank)))  # past the rank it adds junk
-    pca.max_points_per_d = MAX_IMAGES
-    pca.train(coordinates)
-    return pca.apply(coordinates)
+    components = max(1, min(pca_dim, rank))  # past the rank FAISS adds junk
+    return faiss_calls.call(faiss_calls.principal_scores, coordinates, components)
 
 
 def _few_coordinates(features: Any, axes: int) -> tuple[np.ndarray, int]:
@@ -133,21 +129,8 @@ def _centred_columns(features: Any) -> Iterator[Tensor]:
 
 
 def k_means(scores: np.ndarray, k: int, seed: int, device: torch.device) -> np.ndarray:
-    import faiss
-
-    index: Any = faiss.IndexFlatL2(scores.shape[1])
-    if device.type == "cuda" and faiss.get_num_gpus():  # faiss.Kmeans would take every GPU
-        resources = faiss.StandardGpuResources()
-        resources.setTempMemory(_FAISS_GPU_SCRATCH)
-        number = torch.cuda.current_device() if device.index is None else device.index
-        index = faiss.index_cpu_to_gpu(resources, number, index)
-    # FAISS's defaults subsample, and start from random points, which leaves much higher inertia.
-    kmeans = faiss.Clustering(scores.shape[1], k)
-    kmeans.niter, kmeans.nredo, kmeans.seed = 100, 10, seed % 2**30
-    kmeans.init_method = faiss.ClusteringInitMethod_KMEANS_PLUS_PLUS
-    kmeans.min_points_per_centroid, kmeans.max_points_per_centroid = 1, len(scores)
-    kmeans.train(scores, index)  # leaves the best run's centres in the index
-    return index.search(scores, 1)[1][:, 0]
+    gpu = None if device.type != "cuda" else torch.cuda.current_device() if device.index is None else device.index
+    return faiss_calls.call(faiss_calls.cluster_labels, scores, k, seed, gpu)
 
 
 def _load(part: Any) -> Tensor:

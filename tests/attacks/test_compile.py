@@ -1,4 +1,5 @@
 import pickle
+from functools import cache
 
 import pytest
 import torch
@@ -11,7 +12,11 @@ from tests.snapshots import snapshot
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_compiled_blocks_agree_compile_once_and_see_new_weights(device, x):
+def test_compiled_blocks_agree_compile_once_and_see_new_weights(device, x, monkeypatch):
+    if device == "cpu":  # the same tracing, without half a minute of compiling C++
+        monkeypatch.setattr(
+            compiling, "_compiled", cache(lambda _: torch.compile(compiling._call, backend="aot_eager"))
+        )
     torch.compiler.reset()
     counters.clear()
     model = tiny.llava().to(device)

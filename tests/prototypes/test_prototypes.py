@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from paattack_plugin import Encoder, PAAttack, Prototypes
 from paattack_plugin.prototypes import clustering
 from paattack_plugin.prototypes.sampling import sampled_stream
+from paattack_plugin.prototypes import faiss_calls
 from tests import tiny
 
 
@@ -224,3 +225,11 @@ def test_import_loads_no_faiss_or_optional_library():
     code = "import json, sys, paattack_plugin; print(json.dumps(list(sys.modules)))"
     loaded = json.loads(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
     assert not {"faiss", "transformers", "open_clip", "skimage", "matplotlib"} & set(loaded)
+
+
+def test_as_on_macos_faiss_runs_in_a_process_of_its_own(monkeypatch):
+    features = torch.randn(12, 4, 8)
+    expected = Prototypes.from_features(features, k=3)
+    monkeypatch.setattr(faiss_calls, "NEEDS_OWN_PROCESS", True)
+    monkeypatch.setitem(sys.modules, "faiss", None)  # importing it here would fail
+    assert torch.equal(Prototypes.from_features(features, k=3).tokens, expected.tokens)

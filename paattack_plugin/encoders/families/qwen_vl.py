@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -58,8 +59,14 @@ class QwenTower(TransformersTower):
         return image.resize((columns, rows), Image.Resampling(self.preprocessing()["resample"]))
 
     def run(self, views: Views) -> Any:
-        grids = torch.tensor([(1, *(views.grid or ()))] * len(views), device=views.pixels.device)
-        return self.module(views.pixels.flatten(0, 1), grid_thw=grids)
+        grids = ((1, *(views.grid or ())),) * len(views)
+        pixels, config = views.pixels.flatten(0, 1), self.module.config
+        if "flash" in config._attn_implementation:  # which wants the lengths on the device
+            return self.module(pixels, grid_thw=torch.tensor(grids, device=pixels.device))
+        window = (config.window_size, config.patch_size) if hasattr(config, "window_size") else None
+        names = ("num_grid_per_side", "interpolation_mode", "interpolation_align_corners")
+        table = tuple(getattr(self.module, name) for name in names) if hasattr(self.module, names[1]) else None
+        return self.module(pixels, **_positions(grids, config.spatial_merge_size, window, table, pixels.device))
 
     def embed(self, views: Views) -> Tensor:
         return self.layers(lambda: self.run(views), views, None)[:, 0].mean(1)
@@ -74,6 +81,23 @@ class QwenTower(TransformersTower):
             order, _ = get_vision_window_index(torch.tensor([(1, *grid)]), merge, config.window_size, config.patch_size)
             squares = squares[..., order.argsort(), :, :]
         return squares.unflatten(-3, (grid[0] // merge, -1)).transpose(-3, -2).reshape(*values.shape[:-1], *grid)
+
+
+@lru_cache(maxsize=8)
+@torch.inference_mode(False)
+def _positions(grids: tuple, merge: int, window: tuple | None, table: tuple | None, device: torch.device) -> Inputs:
+    """What the tower would work out at each pass, waiting for the device. Lengths stay on the CPU, which reads them."""
+    from transformers import vision_utils
+
+    grid = torch.tensor(grids)
+    found = {"grid_thw": grid, "position_ids": vision_utils.get_vision_position_ids(grid, merge).to(device)}
+    if window:
+        order, lengths = vision_utils.get_vision_window_index(grid, merge, *window)
+        found |= {"window_index": order.to(device), "cu_window_seqlens": lengths}
+    if table:
+        indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(grid, *table, merge)
+        found |= {"interp_indices": indices.to(device), "interp_weights": weights.to(device)}
+    return found
 
 
 def recognise(module: Any) -> Tower | None:
