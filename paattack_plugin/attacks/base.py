@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..budget import check_holds_budget, project
-from ..checks import check_batch, check_count, check_pixel_range
+from ..checks import check_batch, check_pixel_range
 from ..encoders import Encoder, Session
 from ..execution.compiling import CompiledBlocks
 from ..goals import Goal
@@ -120,8 +120,6 @@ class EncoderAttack(SavesDatasets):
                 f"These steps add up to {reach * 255:.2g} of an 8-bit level, so the result would be little more "
                 "than its random start. Raise alpha or steps; the paper uses alpha=1/255."
             )
-        if self.draws is not None:
-            check_count("draws", self.draws)
 
     def check_encoder(self, encoder: Encoder) -> None:
         """Refuse an encoder that this attack does not fit."""

@@ -16,9 +16,8 @@ from sklearn.decomposition import PCA
 from torch.utils.data import DataLoader, TensorDataset
 
 from paattack_plugin import Encoder, PAAttack, Prototypes
-from paattack_plugin.prototypes import clustering
+from paattack_plugin.prototypes import clustering, faiss_calls
 from paattack_plugin.prototypes.sampling import sampled_stream
-from paattack_plugin.prototypes import faiss_calls
 from tests import tiny
 
 
