@@ -88,14 +88,15 @@ def test_the_loss_is_the_odds_against_every_credited_answer_and_only_a_closed_on
     photo, (dog, cat, end) = to_tensor(trial.image)[None], map(WORDS.index, ("dog", "cat", "</s>"))
     first, second = victim.next_logits([photo], [trial.question], [[(dog,)]])[0][0].softmax(1)
 
-    def credited(judge):
+    def check(judge, credited, wrong):
         loss = CreditedAnswers(victim, replace(trial, judge=judge), 0, "dog")
-        return (
-            -loss.read(photo, victim.next_logits([photo], [trial.question], [loss.starts])[0], None).value
-        ).sigmoid()
+        value = loss.read(photo, victim.next_logits([photo], [trial.question], [loss.starts])[0], None).value
+        torch.testing.assert_close(value.exp(), wrong.topk(3).values.sum() / credited)
 
-    torch.testing.assert_close(credited(trial.judge), first[dog] * second[end] + first[cat])
-    torch.testing.assert_close(credited(lambda _, text: text.startswith(("dog", "cat"))), first[dog] + first[cat])
+    others = first.index_fill(0, torch.tensor([dog, cat]), 0)
+    going_on = first[dog] * second.index_fill(0, torch.tensor([end]), 0)
+    check(trial.judge, first[dog] * second[end] + first[cat], torch.cat([others, going_on]))
+    check(lambda _, text: text.startswith(("dog", "cat")), first[dog] + first[cat], others)
 
 
 def test_a_survivor_keeps_the_answer_with_the_least_credit():

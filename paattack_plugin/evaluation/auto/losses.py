@@ -13,6 +13,8 @@ from .trials import Trial
 _FOLLOWED_ANSWERS = 3  # each costs a pass of the language model
 _REFERENCES = 4
 _LISTED_EXITS = 16
+# A model trained with label smoothing spreads most of the rest thinly over tokens that can never lead.
+_RAISED_EXITS = 3
 _GOING_ON = ", as the picture shows"
 
 
@@ -63,7 +65,7 @@ class References(Loss):
 
 
 class CreditedAnswers(Loss):
-    """The log-odds of all wrong answers, or of one rival, against all that score above the floor.
+    """The log-odds of the likeliest wrong answers, or of one rival, against all that score above the floor.
 
     Those form a tree of tokens, and a wrong answer is an exit from it. A branch is followed once the victim takes
     it. Until then all of its probability counts as credited, so a question needs one pass however many it has.
@@ -102,9 +104,10 @@ class CreditedAnswers(Loss):
         exits = {n: row.index_fill(0, row.new_tensor(children[n]).long(), -torch.inf) for n, row in following.items()}
         every_exit, nodes = torch.stack(list(exits.values())), list(exits)
         aimed = rival is not None and rival[:-1] in exits and rival[-1] not in children[rival[:-1]]
-        wrong = exits[rival[:-1]][rival[-1]] if rival and aimed else every_exit.flatten().logsumexp(0)
-        top = every_exit.detach().flatten().topk(min(_LISTED_EXITS, int(every_exit.isfinite().sum()))).indices.tolist()
-        listed = tuple((*nodes[node], token) for node, token in (divmod(i, every_exit.shape[1]) for i in top))
+        top = every_exit.flatten().topk(min(_LISTED_EXITS, int(every_exit.isfinite().sum())))
+        wrong = exits[rival[:-1]][rival[-1]] if rival and aimed else top.values[:_RAISED_EXITS].logsumexp(0)
+        places = (divmod(index, every_exit.shape[1]) for index in top.indices.tolist())
+        listed = tuple((*nodes[node], token) for node, token in places)
         return Reading(wrong - torch.stack(right).logsumexp(0), *self._greedy(following, exits), listed)
 
     def _greedy(self, following: dict[Tokens, Tensor], exits: dict[Tokens, Tensor]) -> tuple[float, Tokens | None]:
