@@ -30,16 +30,14 @@ PLAIN_STEPS, PLAIN_REFERENCES, PLAIN_TARGETS = 100, 5, ("maybe", "Word")
 
 
 def drawn_trials(photos: Path, tasks, seed: int) -> Iterator[Trial]:
-    """The tasks take turns, each in a random order."""
-    shuffled = []
+    """All the tasks' questions, in a random order."""
+    rows = []
     for task in tasks:
         asked = task.match(find_images(photos))
-        rows = [
-            (name, task, question, judge) for judge in [task.judge(asked)] for name in asked for question in asked[name]
-        ]
-        shuffled.append(random.Random(seed).sample(rows, len(rows)))
-    for turn in zip(*shuffled, strict=False):
-        yield from (Trial(name, open_image(photos / name), *rest) for name, *rest in turn)
+        judge = task.judge(asked)
+        rows += [(name, task, question, judge) for name in asked for question in asked[name]]
+    for name, *rest in random.Random(seed).sample(rows, len(rows)):
+        yield Trial(name, open_image(photos / name), *rest)
 
 
 def ask(victim, trial: Trial, image) -> tuple[str, float]:
@@ -108,7 +106,7 @@ def main() -> None:
     for count, outcome in enumerate(outcomes, 1):
         trial = outcome.trial
         answer, score = ask(victim, trial, to_pillow(outcome.levels))  # alone, as a check of the attack's word
-        stages[outcome.stage] += 1
+        stages[trial.task.name, outcome.stage] += 1
         broken, gradients = broken + (score == 0), gradients + outcome.gradients
         print(
             f"{trial.task.name} | {trial.name} | {trial.question.bare_prompt} | {answer!r} scores {score:.0f} | "
@@ -116,7 +114,7 @@ def main() -> None:
             f"{gradients / count:.1f} gradients a question, {time.process_time() - started:.0f} s of CPU",
             flush=True,
         )
-    print(dict(stages))
+    print(*(f"{task}, {stage}: {count}" for (task, stage), count in sorted(stages.items())), sep="\n")
 
 
 if __name__ == "__main__":

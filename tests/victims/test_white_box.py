@@ -126,6 +126,7 @@ def test_a_wrapped_classifier_gets_plain_pixels(case, resizes):
     answers = victim.answer([*IMAGES, IMAGES[0].resize((40, 40))], [asked("cat")] * 7, 1)
     assert answers[:6] == [CLASSES[index] for index in expected.argmax(1)]
     victim.check_white_box(IMAGES[0], asked("cat"))
+    assert victim.checked_against(Encoder(model, processor=processor).for_files(True), True, IMAGES[0]) is victim
 
 
 def test_a_wrapper_with_other_outputs_must_name_them():

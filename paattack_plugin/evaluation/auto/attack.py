@@ -70,9 +70,7 @@ class WhiteBoxAuto(Attack):
         self._take(victim)
         super().__init__(type(self).__name__, self._model)
         self.eps = eps
-        self.defence = Defence.of(
-            getattr(victim, "defence", None) if defence is None and isinstance(victim, Encoder) else defence
-        )
+        self.defence = Defence.of(victim.defence if defence is None and isinstance(victim, Encoder) else defence)
         self.seed = seed
         self.precision = precision
         self.batch_size = batch_size
@@ -82,7 +80,7 @@ class WhiteBoxAuto(Attack):
 
     def _take(self, given: Any) -> None:
         self.victim = _victim_of(given) if isinstance(given, Encoder) else as_victim(given)
-        self._preprocesses = isinstance(given, Victim) or (isinstance(given, Encoder) and given._always_preprocesses)
+        self._preprocesses = isinstance(given, Victim) or (isinstance(given, Encoder) and given.always_preprocesses)
         model = given if isinstance(given, nn.Module) else getattr(given, "model", None)
         self._model = model if isinstance(model, nn.Module) else nn.Linear(1, 1)  # torchattacks needs one
 

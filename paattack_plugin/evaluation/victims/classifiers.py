@@ -95,6 +95,10 @@ class _Classifying(LocalVictim):
     def pixel_values(self, image: Image.Image) -> Tensor:
         return self._inputs(image)["pixel_values"]
 
+    def _check_reads_as(self, encoder: Encoder, photo: Image.Image) -> None:
+        if self._inner is self.model:  # a wrapper's own steps cannot be compared
+            super()._check_reads_as(encoder, photo)
+
     def _classes(self, questions: Sequence[Question]) -> Classes:
         classes = questions[0].options
         if not all(q.options == classes and q.references and q.references[0] in classes for q in questions):

@@ -70,9 +70,12 @@ class LocalVictim(Victim):
         if keep_size != self.keep_size:
             victim = copy.copy(self)
             victim.keep_size = keep_size
-        name = getattr(self.model, "name_or_path", "") or type(self.model).__name__
-        encoder.check_reads_as(photo, victim.pixel_values(photo), name)
+        victim._check_reads_as(encoder, photo)
         return victim
+
+    def _check_reads_as(self, encoder: Encoder, photo: Image.Image) -> None:
+        name = getattr(self.model, "name_or_path", "") or type(self.model).__name__
+        encoder.check_reads_as(photo, self.pixel_values(photo), name)
 
     def _processor_for(self, size: tuple[int, int]) -> Any:
         """The processor for an image of this height and width."""
