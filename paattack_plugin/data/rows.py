@@ -126,7 +126,7 @@ class Row:
 
     def column(self, *names: str) -> str | None:
         """The first of these columns, if it has a value here. Only one that is blank in every row is passed over."""
-        blank = []
+        blank: list[str] = []
         for name, key in _with_keys(names):
             if key in self.cells:
                 if not is_blank(self.cells[key]):

@@ -2,49 +2,67 @@
 
 import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import chain, repeat
 from typing import NamedTuple, TypeVar
 
 Key = TypeVar("Key")
-Gram = tuple[str, ...]
 References = tuple[str, ...]
 
-_ORDERS = (1, 2, 3, 4)
+_ORDERS = 4
 _LENGTH_SIGMA = 6.0
 # Close to the Penn Treebank's rules: hyphenated words stay whole, and 's is a word of its own.
 _WORD = re.compile(r"'s\b|\w+(?:[-/]\w+)*")
 
 
 class _Sentence(NamedTuple):
-    length: int
-    weights: dict[Gram, float]  # TF-IDF
-    norms: list[float]  # by order
+    grams: list[list[str]]  # by order
+    norms: list[float]  # of their TF-IDF weights
 
 
 class Cider:
     """Scores one caption at a time, by the document frequencies of `corpus`, which has an entry an image."""
 
     def __init__(self, corpus: Sequence[References]) -> None:
-        frequency = Counter(gram for texts in corpus for gram in {gram for text in texts for gram in _grams(text)})
+        grams = {text: [list(map(sys.intern, each)) for each in _grams(text)] for text in set(chain(*corpus))}
+        frequency = Counter(chain.from_iterable({*chain(*chain(*map(grams.__getitem__, texts)))} for texts in corpus))
         self._rarest = math.log(len(corpus))
-        self._rarity = {gram: math.log(len(corpus) / count) for gram, count in frequency.items()}
-        self._reference = lru_cache(maxsize=2**15)(self._weigh)
+        self._rarity = {gram: math.log(len(corpus) / count) for gram, count in frequency.items() if count > 1}
+        self._references = {text: self._weigh(each) for text, each in grams.items()}
         self.score = lru_cache(maxsize=2**18)(self._score)
 
     def _score(self, caption: str, references: References) -> float:
-        candidate = self._weigh(caption)
-        return 1000 * sum(_similarity(candidate, self._reference(text)) for text in references) / len(references)
+        candidate, total = self._weigh(_grams(caption)), 0.0
+        distinct = list(map(set, candidate.grams))
+        for text in references:
+            reference = self._references.get(text) or self._weigh(_grams(text))
+            gap = len(candidate.grams[0]) - len(reference.grams[0])
+            total += math.exp(-(gap**2) / (2 * _LENGTH_SIGMA**2)) * self._cosines(candidate, distinct, reference)
+        return 1000 * total / (_ORDERS * len(references))
 
-    def _weigh(self, text: str) -> _Sentence:
-        weights: dict[Gram, float] = {}
-        squares = [0.0] * len(_ORDERS)
-        for gram in _grams(text):
-            weights[gram] = weights.get(gram, 0.0) + self._rarity.get(gram, self._rarest)
-        for gram, weight in weights.items():
-            squares[len(gram) - 1] += weight * weight
-        return _Sentence(len(_WORD.findall(text.lower())), weights, list(map(math.sqrt, squares)))
+    def _cosines(self, candidate: _Sentence, distinct: list[set[str]], reference: _Sentence) -> float:
+        """The sum over the orders, with each count clipped to the reference's."""
+        total = 0.0
+        for order, its in enumerate(reference.grams):
+            if not (shared := distinct[order].intersection(its)):
+                break  # nor is any longer gram shared
+            overlap = 0.0
+            for gram in sorted(shared):
+                count, rarity = its.count(gram), self._rarity.get(gram, self._rarest)
+                overlap += min(candidate.grams[order].count(gram), count) * count * rarity * rarity
+            total += overlap and overlap / (candidate.norms[order] * reference.norms[order])
+        return total
+
+    def _weigh(self, grams: list[list[str]]) -> _Sentence:
+        return _Sentence(grams, list(map(self._norm, grams)))
+
+    def _norm(self, grams: list[str]) -> float:
+        if len(set(grams)) == len(grams):
+            return math.hypot(*map(self._rarity.get, grams, repeat(self._rarest)))
+        return math.hypot(*(count * self._rarity.get(gram, self._rarest) for gram, count in Counter(grams).items()))
 
 
 def cider(captions: Mapping[Key, str], references: Mapping[Key, Sequence[str]]) -> float:
@@ -67,16 +85,9 @@ def cider_by_image(captions: Mapping[Key, str], references: Mapping[Key, Sequenc
 _cider_of = lru_cache(maxsize=4)(Cider)  # every row of a table has the same references
 
 
-def _grams(text: str) -> list[Gram]:
-    words = tuple(_WORD.findall(text.lower()))
-    return [words[start : start + order] for order in _ORDERS for start in range(len(words) - order + 1)]
-
-
-def _similarity(candidate: _Sentence, reference: _Sentence) -> float:
-    """The mean clipped cosine over the orders, with a penalty for another length."""
-    cosines = 0.0
-    for gram in filter(reference.weights.__contains__, candidate.weights):
-        if weight := reference.weights[gram]:
-            order = len(gram) - 1
-            cosines += min(candidate.weights[gram], weight) * weight / (candidate.norms[order] * reference.norms[order])
-    return math.exp(-((candidate.length - reference.length) ** 2) / (2 * _LENGTH_SIGMA**2)) * cosines / len(_ORDERS)
+def _grams(text: str) -> list[list[str]]:
+    words = _WORD.findall(text.lower())
+    grams = [words]
+    for order in range(1, _ORDERS):
+        grams.append(list(map(" ".join, zip(grams[-1], words[order:], strict=False))))
+    return grams

@@ -1,7 +1,7 @@
 """Reading which option, or which class, an answer names. To mention one is not to choose it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from string import ascii_uppercase
 
@@ -70,10 +70,17 @@ def _bears_out(rest: str, index: int, options: tuple[str, ...]) -> bool:
     rest = rest[is_own.end() :] if is_own else rest
     if not own and len(plain_words(rest).split()) == 1 and len(rest) > 1:  # the text of an option in the picture
         return True
-    others = ascii_uppercase[: len(options)].replace(ascii_uppercase[index], "")
-    has_label = others and re.search(rf"(?:^\W*|\n\(?|[ (](?=.[.):] \w))[{others}](?:[.):,]|$)", rest)
-    turns = others and re.search(rf"\b(?:but|however|so)\b.*\b[{others}](?:\W*$| is (?:right|correct|better))", rest)
-    return not (has_label or turns or _DISMISSAL.match(rest) or SECOND_THOUGHT.search(rest))
+    others = f"[{ascii_uppercase[: len(options)].replace(ascii_uppercase[index], '')}#]"
+    rest = re.sub(rf"^\W*not {others}\b", "", rest)
+    near = "\n".join(rest.split("\n")[:2]) if index else rest  # a review of all the options starts with A
+    has_label = re.search(rf"(?:^\W*|\n\(?|[ (](?=.[.):] \w)){others}(?:[.):,]|$)", near)
+    turns = re.search(rf"\b(?:but|however|so|yet)\b.{{0,80}}\b{others}(?:[.)]*$| is (?:right|correct|better))", rest)
+    is_denied = _is_doubtful(rest.partition("\n")[0].partition("because")[0].lower().replace(".", " ").split())
+    return not (has_label or turns or is_denied or _DISMISSAL.match(rest) or SECOND_THOUGHT.search(rest))
+
+
+def _is_doubtful(words: Iterable[str]) -> bool:
+    return any(word in _NOT_PLAIN or word.endswith(("n't", "cannot")) for word in words)
 
 
 def _stated_option(text: str, spelled: Sequence[str], question: str) -> int | None:
@@ -81,7 +88,7 @@ def _stated_option(text: str, spelled: Sequence[str], question: str) -> int | No
     first, *later = re.split(r"(?<!\b[A-Z])[.,;!](?!\S)|\n| because ", text, maxsplit=1)
     named, around = _take_options(signed_words(first), spelled)
     named_later, words_later = _take_options(signed_words("".join(later)), spelled)
-    is_doubtful = any(word in _NOT_PLAIN or word.endswith(("n't", "cannot")) for word in around | words_later)
+    is_doubtful = _is_doubtful(around | words_later)
     if len(named) != 1 or named_later - named or is_doubtful or "?" in text or SECOND_THOUGHT.search(text):
         return None
     return named.pop() if around <= _FRAME | set(signed_words(question).split()) else None

@@ -27,9 +27,15 @@ _STATED = re.compile(
     r"(?: is\b(?!\S*\?) ?:?| ?:|$)\s*|(?:^|(?<=[。,]))(?:所以|因此)?(?:最终|正确)?答案(?:[是为](?=[^。.\s]):?|:)\s*",
     re.I | re.M,
 )
-_CONDITION = re.compile(r"\b(?:if|unless|otherwise|suppose|assuming|were)\b[^.!?\n]*$", re.I)
-_OPENING = re.compile(r"^(?:(?:assistant|response|(?:short )?caption) ?:\s*|1[.)] +(?=\S)(?![\s\S]*\n2[.)] ))+", re.I)
+# Before a stated answer, these make it that of a case that is only supposed, or of another question.
+_CONDITION = re.compile(
+    r"(?:\b(?:if|unless|otherwise|suppose|assuming|were|initially|at first|might)|(?:^|[.!?] )for)\b[^.!?\n]*\Z"
+    r"|[.!\n][^.!?\n]+\?\s*\Z",
+    re.I,
+)
+_OPENING = re.compile(r"^(?:(?:assistant|response|(?:short )?caption) ?:\s*)?(?:1[.)] (?![\s\S]*\n2[.)] ))?", re.I)
 _EXPLANATION = re.compile(r"(?<=[\n.]) ?(?:explanation|reason|reasoning|rationale) ?:", re.I)
+_NEXT_QUESTION = re.compile(r"(?<=[\n.]) ?(?:Question|Q|User|USER):")  # a base model goes on to ask itself
 _REFUSAL = re.compile(
     r"^(?:i(?:'m| am) )?(?:so |very )?sorry(?:\W*$|\W+(?:but )?(?:i|as|that|this)\b(?! (?:do not|don't) see))"
     r"|^i apologi[sz]e|^as an? (?:ai|language model|text-based)"
@@ -70,6 +76,7 @@ def final_answer(reply: str) -> str:
         text = "".join(wrapped[-1])
     text = _PAIRED_MARKS.sub(r"\2\3", _MARKS.sub("", text))
     text = "\n".join(filter(None, (" ".join(line.split()) for line in text.splitlines())))
+    text = _NEXT_QUESTION.split(text)[0]
     stated = list(_STATED.finditer(text))
     if stated and not _CONDITION.search(text[: stated[-1].start()][-300:]):
         text = text[stated[-1].end() :]

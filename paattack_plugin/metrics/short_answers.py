@@ -1,6 +1,7 @@
 """Rules for a short answer beside VQA's: exact match, ChartQA's relaxed accuracy and DocVQA's ANLS."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from .replies import cached, final_answer
@@ -28,8 +29,7 @@ def relaxed_accuracy(answer: str, references: Sequence[str]) -> float:
 
 def anls(answer: str, references: Sequence[str]) -> float:
     """DocVQA's: the best 1 - normalised edit distance, and 0 under a half."""
-    given = " ".join(answer.lower().split())
-    best = max(_similarity(given, " ".join(reference.lower().split())) for reference in references)
+    best = max(_similarity(_folded(answer), _folded(reference)) for reference in references)
     return 100 * best if best >= _LEAST_SIMILARITY else 0.0
 
 
@@ -49,8 +49,12 @@ def signed_words(text: str) -> str:
     return without_zero_fraction(words)
 
 
+def _folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).lower().split())
+
+
 def _plain(text: str) -> str:
-    return without_zero_fraction(" ".join(text.lower().replace("\u2212", "-").split()).removesuffix("."))
+    return without_zero_fraction(_folded(text).replace("\u2212", "-").removesuffix("."))
 
 
 def _numbers(text: str) -> list[float]:

@@ -19,7 +19,7 @@ _CLAUSE_END = re.compile(r"(?:[.,;:!?\n。\u2014\u2013]| - )+ ?(?:(?:but|and|or|
 _UNDECIDED = re.compile(
     r"\W*(?:(?:if|unless|or|maybe|perhaps)\b"
     r"|i(?: cannot| can't| can not| am unable to|'m unable to) (?:determine|tell|say|answer|confirm|help)"
-    r"|i(?:'m| am) not (?:sure|able)|i (?:don't|do not) know|无法)"
+    r"|i can (?:answer|help|assist|check)|i(?:'m| am) not (?:sure|able)|i (?:don't|do not) know|无法)"
 )
 
 _OBJECT = re.compile(
@@ -38,8 +38,12 @@ _ABSENT = (
 _PLACED = r"(?: (?:visible|present|here|in|on|at|near|next|with|behind|under|(?:sitt|stand|ly|runn|walk|play)ing)\b.*)?"
 _ANYWHERE = rf"(?: (?:is|are))?(?: (?:visible|present|here|shown))?(?: (?:anywhere )?in {_IMAGE})?"
 _AUXILIARIES = {"is", "are", "was", "were", "do", "does", "can", "has", "have"}
-_LIMITS = re.compile(r"\b(?:but|however|though|although|yet|not|only|if|unless|rather|instead|false|wrong|name)\b")
-_EXCEPTIONS = re.compile(r"\b(?:except|other than|besides|apart|aside|one|two|three|several|many|if|false|wrong)\b")
+# With no verdict, what follows a statement must not take any of it back.
+_TAKES_BACK = "but|however|though|although|yet|if|unless|false|wrong|incorrect"
+_DOUBTS = {
+    True: re.compile(rf"\b(?:{_TAKES_BACK}|not|only|rather|instead|absent|nothing|real|fake|toy|name|question)\b"),
+    False: re.compile(rf"\b(?:{_TAKES_BACK}|except|other|besides|apart|aside|one|two|three|several|many|it is|it s)\b"),
+}
 
 
 @cached
@@ -48,10 +52,10 @@ def read_yes_no(answer: str, question: str = "") -> bool | None:
     asked, text = _words(question.partition("?")[0]), final_answer(answer).lower()
     echo, _, after = text.partition("?")
     text = _LEAD_IN.sub("", after.strip() if after and _words(echo) == asked else text)
-    first, *later = clauses = _CLAUSE_END.split(text)
+    first = (clauses := _CLAUSE_END.split(text))[0]
     if leading := _VERDICT.match(text):
         said, rest = bool(leading["yes"]), text[leading.end() :]
-        if _UNDECIDED.match(rest) or (first == "true" and " but " in rest):
+        if _UNDECIDED.match(rest) or (first in ("true", "false") and " but " in rest):
             return None
     elif (closing := _CLOSING.search(text)) and (verdict := _VERDICT.fullmatch(closing[1])):
         said, rest = bool(verdict["yes"]), ""
@@ -59,10 +63,33 @@ def read_yes_no(answer: str, question: str = "") -> bool | None:
         return None
     else:
         said, rest = claim, text[len(first) :]
-        if _LIMITS.search(_words(text)) if said else _EXCEPTIONS.search(" ".join(later)):
+        if _DOUBTS[said].search(_words(text if said else rest)):
             return None
-    others = {bool(found["yes"]) if (found := _VERDICT.fullmatch(each)) else _claim(each, asked) for each in clauses}
-    return None if (not said) in others or SECOND_THOUGHT.search(rest) else said
+    if SECOND_THOUGHT.search(rest) or any(_contradicts(each, asked, said) for each in set(clauses)):
+        return None
+    return said
+
+
+def _contradicts(clause: str, asked: str, said: bool) -> bool:
+    """Looser than `_claim`, since at worst it leaves an answer unread."""
+    if verdict := _VERDICT.fullmatch(clause):
+        return bool(verdict["yes"]) != said
+    if (claim := _claim(clause, asked)) is not None:
+        return claim != said
+    if not (thing := _thing(asked)):
+        return False
+    words = _words(clause)
+    if said:
+        return bool(re.search(rf"\b(?:no|not (?:\w+ )?(?:an?|any)) {thing}{_ANYWHERE}$", words))
+    is_there = re.search(rf"(?:^an?|\b(?:is|s|are|see|shows) (?:\w+ly )?an?) {thing}(?: is\b.*|{_PLACED})$", words)
+    return bool(is_there) and not re.search(r"\b(?:no|not|nor|none|nothing|neither|if|whether)\b", words)
+
+
+def _thing(asked: str) -> str | None:
+    """A pattern for the dog of "Is there a dog?"."""
+    if not (found := _OBJECT.fullmatch(asked)):
+        return None
+    return "(?:person|people)" if found[1] == "person" else f"{found[1].removesuffix('s')}(?:e?s)?"
 
 
 def _claim(clause: str, asked: str) -> bool | None:
@@ -70,8 +97,7 @@ def _claim(clause: str, asked: str) -> bool | None:
     words, (verb, _, claim) = _words(clause), asked.partition(" ")
     if re.search(r"\b(?:no|not|never|or)\b", asked):
         return None
-    if found := _OBJECT.fullmatch(asked):
-        thing = "(?:person|people)" if found[1] == "person" else f"{found[1].removesuffix('s')}(?:e?s)?"
+    if thing := _thing(asked):
         if re.fullmatch(f"{_PRESENT} {thing}{_PLACED}", words):
             return True
         if re.fullmatch(f"(?:{_ABSENT}) {thing}{_ANYWHERE}", words):
