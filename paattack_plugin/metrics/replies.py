@@ -77,7 +77,7 @@ def final_answer(reply: str) -> str:
     text = _PAIRED_MARKS.sub(r"\2\3", _MARKS.sub("", text))
     text = "\n".join(filter(None, (" ".join(line.split()) for line in text.splitlines())))
     text = _NEXT_QUESTION.split(text)[0]
-    stated = list(_STATED.finditer(text))
+    stated = [each for each in _STATED.finditer(text) if each.end() < len(text)]
     if stated and not _CONDITION.search(text[: stated[-1].start()][-300:]):
         text = text[stated[-1].end() :]
     return _EXPLANATION.split(_OPENING.sub("", text))[0].strip()

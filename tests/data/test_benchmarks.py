@@ -201,8 +201,9 @@ def test_mme_adds_up_its_categories_and_needs_pairs():
     rows = [{**row, "question_id": index} for index, row in enumerate(MME.rows)]  # as VLMEvalKit has them
     task = Pope(rows)
     assert task.scored(MME.answered(task)).details["mme_total"] == (75 + 50) + (100 + 100)
-    with pytest.raises(ValueError, match="has no partner"):
-        Pope(rows[1:], rule="mme")
+    for unpaired in (rows[1:], MME.rows[1:]):
+        with pytest.raises(ValueError, match="has no partner"):
+            Pope(unpaired, rule="mme")
     with pytest.raises(ValueError, match="used 2 times"):
         Pope(MME.rows[:1] * 2)
 

@@ -222,6 +222,12 @@ def test_no_cell_is_dropped_or_shifted_without_a_word(kind, content, message, de
         read(tmp_path, f"image,question,{content}".replace(",", delimiter), kind)
 
 
+def test_an_open_question_may_have_other_columns():
+    row = {"image": 1, "question": "How many?", "answer": "2", "level": 2, "topic": "maths"}
+    rows = [row, {**row, "options": "[]", "img_type": ["Tables", "Plots"]}]
+    assert [each.references for each in Choices(rows).questions] == [("2",)] * 2
+
+
 def test_a_cell_of_several_lines_with_commas_is_no_stray_quote(tmp_path):
     question = "Red, green, or blue?\nA. red, dark, matt\nB. green, or blue"
     assert read(tmp_path, f'image,question,answer\na.png,"{question}",B', Choices)[0].prompt == question

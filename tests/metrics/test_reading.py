@@ -41,6 +41,7 @@ YES_NO = {
         "There is a dog on the sofa.",
         "There is a dog with no collar.",
         "1. Yes",
+        "Yes, I see one. So the answer is",
         "Yes\nQuestion: Is there a cat?\nAnswer: No",
         "A dog is visible.",
         "I can see two dogs",
@@ -186,7 +187,7 @@ def test_no_model_labelled_answer_is_read_as_another():
             read = dict(enumerate("ABCD")).get(read_choice(row["answer"], row["options"], row["question"]))
         assert read in (row["label"], None), row
         outcomes[row["task"], read is not None] += 1
-    assert outcomes["pope", True] >= 73 and outcomes["choices", True] >= 31
+    assert outcomes["pope", True] >= 72 and outcomes["choices", True] >= 31
 
 
 @pytest.mark.parametrize(

@@ -57,20 +57,26 @@ def _trimmed(cells: list[object]) -> list[object]:
 
 def check_no_hidden_options(row: Row, answer: str) -> None:
     """For a question in which we found none. Asked without its options, it would be scored as if the model failed."""
-    unknown = {key: value for key, value in row.cells.items() if key not in _KNOWN and not is_blank(value)}
-    is_label = bool(re.fullmatch(r"\(?[A-Za-z][).]?", answer))
+    if any(map(row.has, ("choices", "options", *_LETTER_COLUMNS[0]))) or row.numbered("option", "choice"):
+        return  # the file has a place for options, so this question is open
+    known = _KNOWN | row.numbered(*IMAGE).keys()
+    unknown = {key: _parts(value) for key, value in row.cells.items() if key not in known and not is_blank(value)}
+    is_letter, is_number = bool(re.fullmatch(r"\(?[A-Za-z][).]?", answer)), answer.isdecimal()
     stems = Counter(key[:-1] for key in unknown if len(key) > 2)
-    suspects = [key for key in unknown if stems[key[:-1]] > 1]
-    if len(unknown) > 1 and (is_label or answer in map(str, unknown.values())):
+    lists = [key for key, parts in unknown.items() if len(parts) > 1 and (is_letter or is_number or answer in parts)]
+    suspects = [key for key in unknown if stems[key[:-1]] > 1] or lists
+    if len(unknown) > 1 and (is_letter or (not is_number and [answer] in unknown.values())):
         suspects = suspects or list(unknown)
-    for key, value in unknown.items():
-        written = str(value)
-        is_list = isinstance(value, list | tuple | dict) or re.search(r"^\s*[\[{]|\S ?[;|\n] ?\S", written)
-        if is_list and (is_label or answer.isdecimal() or answer in written):
-            suspects.append(key)
     if suspects:
         names = list_columns(name for name in row.header if column_key(name) in suspects)
         raise TypeError(f'it has no options, unless in {names}; rename them "choices" or "A", "B", ..., or delete them')
+
+
+def _parts(cell: object) -> list[str]:
+    """Of a cell that may hold a list in any spelling."""
+    written = str(list(cell.values()) if isinstance(cell, dict) else cell)
+    marks = r"[,\n]" if written.startswith(("[", "(", "{")) else r"[;|\n]"
+    return [part.strip("[](){}'\" ") for part in re.split(marks, written)]
 
 
 def without_labels(options: tuple[str, ...]) -> tuple[str, ...]:

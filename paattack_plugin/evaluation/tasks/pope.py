@@ -45,16 +45,16 @@ class Pope(RowTask):
     def with_groups(self, questions: list[Question]) -> list[Question]:
         """MME asks two questions of an image. They share an id, or in VLMEvalKit's file follow each other."""
         uses = Counter((each.split, str(each.image), each.id) for each in questions)
-        share_ids = all(each.id for each in questions) and set(uses.values()) == {2}
+        is_worded = all(each.bare_prompt.lower().endswith(_MME_ENDING) for each in questions)
+        # A row that is there twice is no pair.
+        may_share = all(each.id for each in questions) and len(set(questions)) == len(questions)
+        share_ids = may_share and set(uses.values()) in ([{2}, {1, 2}] if self.rule or is_worded else [{2}])
         if not share_ids:
             super().with_groups(questions)
         by_image: dict[tuple[str, str, str], list[int]] = defaultdict(list)
         for place, each in enumerate(questions):
             by_image[each.split, str(each.image), each.id if share_ids else ""].append(place)
         odd = [image for (_, image, _), places in by_image.items() if len(places) % 2]
-        is_worded = all(each.bare_prompt.lower().endswith(_MME_ENDING) for each in questions)
-        if share_ids and len(set(questions)) < len(questions):
-            super().with_groups(questions)  # a row that is there twice is no pair
         if (self.rule or ("mme" if share_ids or (is_worded and not odd) else "f1")) == "f1":
             return questions
         if odd:
