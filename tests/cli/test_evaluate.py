@@ -203,8 +203,8 @@ def test_two_processes_give_the_same_answers_and_share_out_what_is_left(paattack
     paattack(*command, "--limit", "2")
     run = subprocess.run([*TORCHRUN, "-m", "paattack_plugin", *command], capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stderr
-    first_process = dict(re.findall(r"(VEAttack|answers).*?\| \d+/(\d+)", run.stderr))
-    assert first_process == {"VEAttack": "1", "answers": "3"}  # one of the two new images, and its questions
+    first_process = dict(re.findall(r"(veattack|answers).*?\| \d+/(\d+)", run.stderr))
+    assert first_process == {"veattack": "1", "answers": "3"}  # one of the two new images, and its questions
     paattack(*command, "--out", tmp_path / "alone")
     assert lines(tmp_path / "out") == lines(tmp_path / "alone")
 
