@@ -18,7 +18,9 @@ if TYPE_CHECKING:
         VTAttack,
         WhiteBoxAPGD,
     )
+    from .defences import Defence
     from .encoders import Encoder, load_model, load_processor
+    from .evaluation.auto import WhiteBoxAuto
     from .images import read_image, save_png, to_uint8
     from .prototypes import Prototypes
 
@@ -26,6 +28,7 @@ __all__ = [
     "AttackResult",
     "AttackVLM",
     "CentroidAttack",
+    "Defence",
     "Encoder",
     "MAttack",
     "MixAttack",
@@ -35,6 +38,7 @@ __all__ = [
     "VEAttack",
     "VTAttack",
     "WhiteBoxAPGD",
+    "WhiteBoxAuto",
     "__version__",
     "load_model",
     "load_processor",
@@ -46,7 +50,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Imported on first use, so that the command line starts without torch."""
-    for home in ("images", "encoders", "prototypes", "attacks") if name in __all__ else ():
+    for home in ("images", "defences", "encoders", "prototypes", "attacks", "evaluation.auto") if name in __all__ else ():
         if found := getattr(importlib.import_module(f".{home}", __name__), name, None):
             return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -96,8 +96,8 @@ def notes(section: Section) -> list[str]:
         )
     if any(row["defence_gradient"] == "identity" for row in rows):
         found.append(
-            "The defence has no gradient, so the attacks used the identity's, which may overstate it. "
-            "Give it a smooth stand-in with Defence(apply, smooth)."
+            "The defence has no gradient, so the attacks used the identity's. For one of your own that does more "
+            "than round, a stand-in may guide them better: Defence(apply, smooth)."
         )
     if (draws := rows[0]["draws"]) > 1:
         found.append(f"This victim is random: each score is the mean over {draws} draws that no attack saw.")
