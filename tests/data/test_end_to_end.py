@@ -1,6 +1,7 @@
 """From annotation files to results.json."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -60,3 +61,16 @@ def test_detection_with_a_victim_that_knows_the_boxes(shift, expected, tmp_path)
     assert row["interval"] == pytest.approx([0, 0])
     file.unlink()
     assert figures(rescore(tmp_path / "out")) == figures(results)
+
+
+def test_boxes_in_pixels_stop_the_run_until_their_scale_is_stated(tmp_path):
+    def in_pixels(images, prompts):
+        return [json.dumps({"bbox_2d": [0, 0, each.width / 2, each.height], "label": "dog"}) for each in images]
+
+    photos, task = tiny.write_images(tmp_path / "photos", NAMES[1:]), Detection(*annotations.detection(tmp_path))
+    run = partial(
+        evaluate, photos, tiny.vit(), [task], victims={"own": in_pixels}, attacks=["noise"], out=tmp_path / "out"
+    )
+    with pytest.raises(ValueError, match="--box-scale pixels"):
+        run()
+    assert [row["clean"] for row in run(box_scale="pixels")["rows"]] == [pytest.approx(100)]
