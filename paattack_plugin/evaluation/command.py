@@ -159,7 +159,7 @@ class Command:
         return sorted(steps, key=lambda step: bool(step.condition) and step.folder.goal is Goal.EACH_QUESTION)
 
     def _folder(self, condition: Condition, of_encoder: Settings) -> AttackFolder:
-        attack, victim = condition.attack, condition.victim and condition.victim.entry.key
+        attack, victim = condition.attack, condition.victim.entry.key if condition.victim else None
         task = (self.apgd_task or self.tasks[0].name) if condition.goal is Goal.QUESTIONS else None
         settings = folder_settings(attack, self.encoder, of_encoder)
         return self.store.folder_for(condition.name, condition.goal, settings, victim, task, self.model_name)
@@ -186,6 +186,7 @@ class Command:
         by_task = {task: list(self._orders(step, task.name)) for task in self.tasks if task.name in step.labels}
         stream: Any = partial(attack_images, attack, keep_size=self.protocol["keep_size"], kept=kept)
         if folder.goal is Goal.EACH_QUESTION:
+            assert step.condition.victim is not None
             stream = partial(attack_questions, attack, step.condition.victim)
             for task, own in by_task.items():
                 shards.on_leader(partial(take_over_broken, step, task, self.drawn.questions[task.name], own, finished))

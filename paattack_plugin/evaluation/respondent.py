@@ -63,7 +63,7 @@ class Respondent:
             self.victim = victim = victim.checked_against(encoder, keep_size, self.open(probe))
             self.draws_itself |= self._probe(probe) and not isinstance(victim, ChatVictim)  # whose pauses are random
         identity = [name, victim.identity(), *(["random"] if self.draws_itself else [])]  # it reads every weight
-        defence = self.defence and self.defence.settings()
+        defence = self.defence.settings() if self.defence else None
         self.undefended_key = f"{_KEY_SCHEME}-{name_hash(*identity)}"
         self.entry = VictimEntry(
             f"{_KEY_SCHEME}-{name_hash(*identity, defence)}" if defence else self.undefended_key,

@@ -56,7 +56,7 @@ class Schedule:
             if not fits or folder.id in taken or (folder.name, folder.eps) in remade:
                 continue
             taken.add(folder.id)
-            labels: dict[str, Labels | None] = dict.fromkeys(self.drawn.questions, goals and Labels(goals, {}))
+            labels = dict.fromkeys(self.drawn.questions, Labels(goals, {}) if goals else None)
             if folder.goal is Goal.EACH_QUESTION or folder.task in labels:
                 labels = self._labels(folder)
             complete = {

@@ -72,7 +72,7 @@ def _stored_answers(
     images = {(each.key, ""): (each, store.clean_images(each)) for each in now}
     for run in store.runs():
         images |= _images_of(respondent, run, key)
-    judges = {}
+    judges: dict[str, _Judge] = {}
     for questions, files in images.values():
         task = questions.scorer(tasks)
         judge = judges[questions.key] = judges.get(questions.key) or task.judge(questions.questions)

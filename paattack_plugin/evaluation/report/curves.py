@@ -35,9 +35,8 @@ def _draw(panel: Axes, rows: Sequence[Row], attacks: Sequence[str]) -> None:
             style = "--" if "attacks" in own[0] else "-"  # a worst case
             panel.plot(*zip(*points, strict=True), style, marker="osD^v"[index % 5], color=f"C{index}", label=attack)
             bands = [(shared["clean"],) * 2, *(row["score_interval"] or (row["adversarial"],) * 2 for row in own)]
-            panel.fill_between(
-                [eps for eps, _ in points], *zip(*bands, strict=True), color=f"C{index}", alpha=0.12, lw=0
-            )
+            low, high = zip(*bands, strict=True)
+            panel.fill_between([eps for eps, _ in points], low, high, color=f"C{index}", alpha=0.12, linewidth=0)
     if shared["blind"] is not None:
         panel.axhline(shared["blind"], color="grey", linestyle=":", label="blind")
     panel.set_title(printable(victim_name(shared)), fontsize="medium", parse_math=False, wrap=True)

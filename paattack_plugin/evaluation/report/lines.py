@@ -98,7 +98,7 @@ def lines_of(blocks: Sequence[Block]) -> list[Line]:
     groups = list(_groups([each for block in blocks for each in block.attacked]))
     for block in blocks:
         clean = Scores.of(block.task, _worst(block, [block.clean]))
-        blind = block.blind and Scores.of(block.task, _worst(block, [block.blind]))
+        blind = Scores.of(block.task, _worst(block, [block.blind])) if block.blind else None
         for line, labels in groups:
             members = [each for each in block.attacked if each.figure.folder.eps == line.eps and each.label in labels]
             if any(not (line.is_worst_case and each.threat == "control") for each in members):  # noise is no worst case

@@ -69,7 +69,7 @@ def levels(row: Row) -> int:
 
 def attack_name(row: Row) -> str:
     """Only a white-box line may pass for the model's worst case."""
-    label = row.get("label", row["attack"])
+    label = row.get("label") or row["attack"]
     return f"{label} (not white-box)" if row["attack"] == "worst-case" and row["threat"] != "white-box" else label
 
 
