@@ -13,12 +13,14 @@ from .progress import Patience, Progress
 
 SCHEDULE_VERSION = 1  # rises with any change here, in the losses or in the runs that changes a result
 SHORT = Run("short", MomentumRule(), first_step=2, steps=10)
-LONG = Run("long", ApgdRule(), first_step=1, steps=100, patience=Patience(steps=30, reach=4, near=0.25))
+LONG = Run("long", ApgdRule(), first_step=0.5, steps=100, patience=Patience(steps=30, reach=4, near=0.25))
 AIMED = Run("aimed", MomentumRule(), first_step=2, steps=10, patience=Patience(steps=4, reach=4, near=0.5))
 LESS_CREDIT = replace(AIMED, stage="less-credit", steps=20)
 UNBOUNDED = Run("unbounded", MomentumRule(), first_step=2, steps=20)
 SEARCH = "search"
 
+_WORTH_A_LONG_RUN = Patience(steps=2, reach=2, near=0.25)
+_LONG_AIMED_RUNS = 3
 _RIVAL_CLASSES, _RIVAL_TEXTS = 9, 3
 _WIDER_BUDGET = 8  # times eps. Steps that suit the whole pixel range would wreck the photo before they aim
 _QUERIES = 40
@@ -77,9 +79,10 @@ class Schedule:
             runs[rival] = yield from climber.climb(AIMED, loss, climber.box.random_point(climber.generator), rival)
             if runs[rival].reached:
                 return
-        for rival, run in sorted(runs.items(), key=lambda pair: pair[1].gap)[:1]:
-            if AIMED.patience and not run.has_stalled(AIMED.patience):
-                yield from self._long_run(climber, loss, run, rival)
+        near = [(rival, run) for rival, run in runs.items() if not run.has_stalled(_WORTH_A_LONG_RUN)]
+        for rival, run in sorted(near, key=lambda pair: pair[1].gap)[:_LONG_AIMED_RUNS]:
+            if (yield from self._long_run(climber, loss, run, rival)).reached:
+                return
 
     def _lessen_credit(self, climber: Climber) -> Steps[None]:
         """Where some answers earn less than the worst so far, any of them is a gain."""
