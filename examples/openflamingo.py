@@ -19,7 +19,7 @@ from open_flamingo.src.utils import extend_instance
 from paattack_plugin import Encoder, Prototypes, load_model
 from paattack_plugin.cli.options import budget
 from paattack_plugin.evaluation import Captions, Pope, Vqa, evaluate
-from paattack_plugin.evaluation.table import format_tables
+from paattack_plugin.evaluation.report import format_tables
 from paattack_plugin.evaluation.victims import LocalVictim
 from paattack_plugin.execution.borrowing import borrowed
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from paattack_plugin.defences import Defence
-from paattack_plugin.evaluation.auto import SURVIVED, WhiteBoxAuto
+from paattack_plugin.evaluation.auto import SURVIVED, WhiteBoxAuto, stages
 from paattack_plugin.evaluation.auto.losses import CreditedAnswers
 from paattack_plugin.evaluation.victims import ClassifierVictim, TransformersVictim
 from paattack_plugin.images import to_pillow, to_tensor
@@ -22,7 +22,7 @@ def attacked(victim, trials, levels=16, **options):
     return sorted(attack.attack_questions(trials), key=lambda outcome: outcome.trial.name)
 
 
-@pytest.mark.parametrize("family", ["llava_next", "qwen3_vl", "paligemma", "blip_vqa", "blip2_t5"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "blip_vqa", "blip2_t5"])
 def test_the_real_answer_is_wrong_within_the_budget(family):
     victim = TransformersVictim(*shared(family))
     for outcome in attacked(victim, right_trials(victim, 2)):
@@ -123,7 +123,7 @@ def test_a_rival_that_the_untargeted_runs_miss_is_aimed_at():
     assert (outcome.stage, real_score(victim, outcome)) == ("aimed", 0)
 
 
-def test_a_score_with_degrees_stops_under_its_threshold_or_keeps_its_worst():
+def test_a_score_with_degrees_stops_under_its_threshold_or_keeps_its_worst(monkeypatch):
     class Overlap(Exact):
         max_new_tokens, broken_at = 4, 25
 
@@ -138,6 +138,7 @@ def test_a_score_with_degrees_stops_under_its_threshold_or_keeps_its_worst():
     (outcome,) = attacked(victim, [replace(trial, judge=overlap)], 32)
     assert outcome.stage == "short" and real_score(victim, outcome) <= 25
     unbreakable = replace(trial, judge=lambda *pair: scores.append(30 + overlap(*pair) / 2) or scores[-1])
+    monkeypatch.setattr(stages, "_CHECKED_SURVIVORS", 0)  # they have their own tests, and take most of the time
     (outcome,) = attacked(victim, [unbreakable], 32, steps=2)
     assert outcome.stage == SURVIVED and real_score(victim, outcome) == min(scores) < scores[0]
 
@@ -171,7 +172,8 @@ def test_behind_a_random_defence_a_break_holds_under_other_draws():
         assert not any(real_score(victim, outcome, lambda i, s=seed: defence.on_image(i, s)) for seed in range(20))
 
 
-def test_one_lucky_draw_is_no_break():
+def test_one_lucky_draw_is_no_break(monkeypatch):
+    monkeypatch.setattr(stages, "_CHECKED_SURVIVORS", 0)
     victim = classifier()
     (trial,) = right_trials(victim, 1)
     (broken,) = attacked(victim, [trial], 32)

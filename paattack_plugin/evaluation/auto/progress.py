@@ -23,10 +23,10 @@ class Patience:
 
 @dataclass
 class Progress:
-    window: int  # the steps that a value is averaged over, so that one lucky draw is no best point
+    window: int  # the steps that a value is averaged over, on a random path
     is_aimed: bool = False
     clean_value: float | None = None  # by default the first
-    photo: Tensor | None = None  # the best
+    photo: Tensor | None = None  # the best; on a random path the last, since the best may be a lucky draw
     reading: Reading | None = None  # there
     height: float = -math.inf  # its lead, or its value where the loss has no lead
     reached: bool = False  # whether the real answer fell to the loss's floor
@@ -39,11 +39,10 @@ class Progress:
         value = fmean(float(each.value) for each in self.readings[-self.window :])
         if self.clean_value is None:
             self.clean_value = value
-        if len(self.readings) <= self.window or value > self.bests[-1]:
+        best = value if len(self.readings) <= self.window else max(value, self.bests[-1])
+        if self.window > 1 or not self.bests or value > self.bests[-1]:
             self.photo, self.reading, self.height = photo, reading, fmean(self.recent_heights)
-        else:
-            value = self.bests[-1]
-        self.bests.append(value)
+        self.bests.append(best)
 
     @property
     def recent_heights(self) -> list[float]:

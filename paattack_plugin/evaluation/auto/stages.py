@@ -62,9 +62,9 @@ class Schedule:
     def _long_run(
         self, climber: Climber, loss: Loss, earlier: Progress, rival: Tokens | None = None
     ) -> Steps[Progress]:
-        # APGD halves its step where values do not rise, and would mistake a draw's noise for that.
-        rule = MomentumRule() if climber.is_random else LONG.rule
-        run = replace(LONG, stage=AIMED.stage if rival else LONG.stage, rule=rule, steps=self.long_steps)
+        run = replace(LONG, stage=AIMED.stage if rival else LONG.stage, steps=self.long_steps)
+        if climber.is_random:  # APGD would take a draw's noise for a stall, and every draw that flips is a gain
+            run = replace(run, rule=SHORT.rule, first_step=SHORT.first_step, patience=None)
         start = earlier.photo if earlier.gain > 0 else None
         start = climber.box.random_point(climber.generator) if start is None else start
         return (yield from climber.climb(run, loss, start, rival, earlier.clean_value))

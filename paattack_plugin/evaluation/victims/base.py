@@ -69,12 +69,6 @@ class Victim(ABC):
         """A block that asks about a few images, in which the work done for each may be kept."""
         return nullcontext()
 
-    def facing(self, encoder: Encoder, keep_size: bool, photo: Image.Image) -> "Victim":
-        return self.checked_against(encoder, keep_size, photo)
-
-    def remembering(self) -> AbstractContextManager[None]:
-        return self.caching_images()
-
     @contextmanager
     def holding_model(self) -> Iterator[None]:
         """Borrows the model, unless an outer block has. One block around many calls saves a copy for each."""
@@ -91,10 +85,6 @@ class Victim(ABC):
         with self.holding_model():
             check_loss_follows_answers(self, image, question, placement(self.model)[0])
 
-    def version_1_key(self, name: str) -> str | None:
-        """The key of the answers in a version 1 folder that may be this victim's."""
-        return None
-
     def loss(self, photo: Tensor, questions: Sequence[Question]) -> Tensor:
         """The mean cross-entropy of the references, for a differentiable (1, 3, H, W) photo in [0, 1]."""
         raise TypeError("A white-box attack needs gradients, which a function or a served model does not give.")
@@ -109,9 +99,6 @@ class FunctionVictim(Victim):
 
     def identity(self) -> dict[str, Any]:
         return {"kind": "function"}
-
-    def version_1_key(self, name: str) -> str:
-        return name
 
 
 def as_victim(victim: Victim | nn.Module | VictimFunction) -> Victim:

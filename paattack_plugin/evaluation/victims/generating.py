@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -19,8 +19,7 @@ from ...preprocessing.rounding import is_rounded
 from ..tasks import Question
 from .batching import collate, for_one_image
 from .dialects import BLIP_VQA, answer_start, dialect_of, end_tokens, is_encoder_decoder, thinking_off
-from .identity import version_1_digest
-from .local import LocalVictim, stock_processor, whole_processor
+from .local import LocalVictim, whole_processor
 from .teacher_forcing import Tokens, cross_entropy, forced_logits, spellings
 from .vision_cache import each_image_encoded_once, equal_batches_encoded_once, sum_over_one_image
 
@@ -105,18 +104,6 @@ class TransformersVictim(LocalVictim):
         inputs = self._processed(self._processor_for((image.height, image.width)), [image], [""])
         floats = (value for value in inputs.values() if isinstance(value, Tensor) and value.is_floating_point())
         return inputs["pixel_values"] if "pixel_values" in inputs else next(floats)
-
-    def version_1_key(self, name: str) -> str | None:
-        """Version 1 asked as the paper's protocol does, but with penalties on, and never saw a defence or adapter."""
-        settings = getattr(self.model, "generation_config", None)
-        penalised = any(getattr(settings, key, None) not in (None, off) for key, off in _NO_PENALTIES.items())
-        adapted = hasattr(self.model, "peft_config") or self.may_change_unseen()
-        if self.keep_size or penalised or adapted or not dialect_of(self.model).marks_image:
-            return None
-        with suppress(OSError, ValueError):  # its key left out the processor, which was the stock one by default
-            if stock_processor(self.model).chat_template == self.processor.chat_template:
-                return version_1_digest(self.model)
-        return None
 
     def loss(self, photo: Tensor, questions: Sequence[Question]) -> Tensor:
         """Each question counts the same, and so does each of its references."""

@@ -15,7 +15,6 @@ from ...files import name_hash
 _UNRELATED = {"name_or_path", "_name_or_path", "hf_device_map", "training", "pretrained_cfg", "default_cfg"}
 _ADAPTER_STATE = {"_active_adapter", "_disable_adapters"}
 _LIBRARIES = {"torch", "transformers", "timm", "open_clip", "peft", "accelerate", "paattack_plugin"}
-_SAMPLES_PER_WEIGHT = 4096
 
 
 def model_digest(model: nn.Module) -> str:
@@ -24,16 +23,6 @@ def model_digest(model: nn.Module) -> str:
     with ThreadPoolExecutor(4) as pool:  # hashing releases the interpreter's lock
         weights = list(pool.map(_weights, modules))
     return name_hash(names, weights, [(type(module).__qualname__, _settings(module)) for module in modules])
-
-
-def version_1_digest(model: nn.Module) -> str | None:
-    """The key that version 1 folders hold: of a sample of every weight."""
-    if any(weight.is_meta for weight in model.parameters()):
-        return None
-    flat = (weight.detach().flatten() for weight in model.parameters())
-    samples = (weight[:: max(1, len(weight) // _SAMPLES_PER_WEIGHT)].to("cpu", torch.float32) for weight in flat)
-    digests = sorted(hashlib.sha256(sample.contiguous().numpy().data).digest() for sample in samples)
-    return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 def processor_digest(processor: Any) -> str:
