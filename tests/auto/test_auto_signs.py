@@ -46,7 +46,9 @@ def test_a_sound_victim_breaks_where_it_should_and_else_survives_cheaply_with_no
 
 def test_a_sound_transformer_shows_no_sign():
     victim = classifier()
-    (outcome,) = WhiteBoxAuto(victim, 1 / 255, seed=0, precision="fp32", steps=30).attack_questions(right_trials(victim, 1))
+    (outcome,) = WhiteBoxAuto(victim, 1 / 255, seed=0, precision="fp32", steps=30).attack_questions(
+        right_trials(victim, 1)
+    )
     assert (outcome.stage, outcome.signs) == (SURVIVED, ())
 
 
