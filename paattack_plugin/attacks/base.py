@@ -230,6 +230,7 @@ class EncoderAttack(SavesDatasets):
         photos = from_stacks(cleans)
         objective, draws = self.labelled_objective(session, photos, labels), 1
         if session.is_random:
+            self._check_draws_repeat(session.encoder)
             draws = self.draws or DRAWS
             objective = OverDraws(lambda seed: self.labelled_objective(session.at_draw(seed), photos, labels), draws)
         course = partial(Course, eps=self.eps, alpha=self._step_size, steps=sum(self.stage_steps))
@@ -241,6 +242,13 @@ class EncoderAttack(SavesDatasets):
             AttackResult(images, *(each if each is None else each[rows] for each in on_cpu), self.stage_steps, draws)  # type: ignore[call-arg, arg-type]
             for images, rows in zip(ascent.stacks, rows_of(cleans), strict=True)
         ]
+
+    def _check_draws_repeat(self, encoder: Encoder) -> None:
+        if encoder.wrapper and not self.goal.is_white_box and encoder.wrapper.has_own_generator():
+            raise ValueError(
+                f"{self.model_name} is random in a way that cannot be repeated for the clean image, so the attack "
+                "would be weak. Let it draw from the global generator of torch, numpy or Python."
+            )
 
     def _open(self, encoder: Encoder, precision: str, cast: bool = True) -> AbstractContextManager[Session]:
         return encoder.session(

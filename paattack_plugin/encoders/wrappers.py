@@ -15,7 +15,7 @@ from ..preprocessing.framing import Size
 from ..preprocessing.normalization import Normalization
 from .tower import Tower
 
-_PAIRS_COMPARED = 4
+_TRIALS = 6
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,17 @@ class Wrapper:
         return seen.shape[-2], seen.shape[-1]
 
     def is_random(self) -> bool:
-        """Whether it draws from a global generator, or gives one image differently, as with a generator of its own."""
-        assert self.tower.size is not None
-        rows, columns = self.tower.size
-        ramp = torch.linspace(0, 1, 3 * rows * columns, device=self.tower.device).view(1, 3, rows, columns)
-        run = partial(input_of, self.tower.stem, lambda: self.module(ramp.clone()))
         with self._trial():
-            return uses_randomness(run) or not all(torch.equal(run(), run()) for _ in range(_PAIRS_COMPARED))
+            return uses_randomness(self._seen_of_ramp) or self.has_own_generator()
+
+    def has_own_generator(self) -> bool:
+        """Whether it gives one image differently at one draw of the global generators."""
+        seen = []
+        with self._trial():
+            for _ in range(_TRIALS):
+                with drawn(0):
+                    seen.append(self._seen_of_ramp())
+        return not all(torch.equal(each, seen[0]) for each in seen)
 
     def normalization_after(self, ours: Normalization) -> Normalization | None:
         """Ours and the wrapper's together, on two grey images. None if it adds noise, pads or standardises."""
@@ -48,6 +52,12 @@ class Wrapper:
             return None
         mean = 0.25 - dark * std
         return Normalization(tuple(round(v, 5) for v in mean.tolist()), tuple(round(v, 5) for v in std.tolist()))
+
+    def _seen_of_ramp(self) -> Tensor:
+        assert self.tower.size is not None
+        rows, columns = self.tower.size
+        ramp = torch.linspace(0, 1, 3 * rows * columns, device=self.tower.device).view(1, 3, rows, columns)
+        return input_of(self.tower.stem, partial(self.module, ramp))
 
     def _seen(self, pixels: Tensor) -> Tensor:
         with self._trial():

@@ -100,8 +100,11 @@ def test_a_random_path_is_attacked_at_every_draw(vit, x):
     assert least_drift(attack(x)) > 1.5 * least_drift(VEAttack.fast(vit, eps=8 / 255, **EXACT)(x))
 
 
-def test_a_wrapper_with_a_generator_of_its_own_is_random(vit):
+def test_a_wrapper_with_a_generator_of_its_own_is_random_and_only_apgd_can_take_it(vit, x):
     wrapper = Shifting(vit)
     wrapper.generator = torch.Generator().manual_seed(0)
     assert Encoder(wrapper).is_random
     assert not Encoder(nn.Sequential(vit)).is_random
+    assert WhiteBoxAPGD(wrapper, steps=1, draws=3).run(x, [0, 1]).draws == 3
+    with pytest.raises(ValueError, match="global generator"):
+        VEAttack(wrapper)(x)

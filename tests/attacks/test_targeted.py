@@ -29,7 +29,7 @@ def test_apgd_reaches_its_target(mode, vit):
         attack.set_mode_targeted_by_label(quiet=True)
         labels = targets
     result = attack.run(x, labels.tolist() if mode == "least_likely" else labels)
-    if mode == "random":  # the first value tells which class was drawn only loosely, so take where it ends
+    if mode == "random":
         assert (encoder.logits(result.images).argmax(1) != labels).all()
         assert (result.objective[:, -1] > result.objective[:, 0]).all()
     else:
