@@ -55,6 +55,7 @@ class WhiteBoxAPGD(EncoderAttack):
             yield session
 
     def labelled_objective(self, session: Session, clean: Photos, labels: Sequence[Any]) -> Objective:
+        session.find_randomness(clean)  # the step rule depends on it
         sign = -1 if self.targeted else 1
         if self._loss is None:
             return _CrossEntropy(session, labels, sign)

@@ -114,7 +114,8 @@ class EncoderAttack(SavesDatasets):
         check_values(self, BASE_OPTIONS)
         if self.alpha == 0 and self.eps > 0:
             raise ValueError("alpha is 0, so the attack would never move; the paper uses 1/255.")
-        reach = self._rule.reach(self._step_size, sum(self.stage_steps))
+        rule, alpha = self._rule_and_step()
+        reach = rule.reach(alpha, sum(self.stage_steps))
         if reach < min(self.eps, 1 / 255) * (1 - 1e-6):
             raise ValueError(
                 f"These steps add up to {reach * 255:.2g} of an 8-bit level, so the result would be little more "
@@ -129,24 +130,22 @@ class EncoderAttack(SavesDatasets):
         counts: Any = self.steps if isinstance(self.steps, Sequence) else self.split_steps(self.steps)
         return tuple(map(int, counts if isinstance(counts, Sequence) else [counts]))
 
-    @property
-    def _rule(self) -> StepRule:
-        return self.step_rule or SignRule()
-
-    @property
-    def _step_size(self) -> float:
-        return self._rule.default_alpha(self.eps) if self.alpha is None else self.alpha
+    def _rule_and_step(self, is_random: bool = False) -> tuple[StepRule, float]:
+        rule = self.step_rule or SignRule()
+        rule = rule.for_random_values() if is_random else rule
+        return rule, rule.default_alpha(self.eps) if self.alpha is None else self.alpha
 
     def settings(self) -> dict[str, Any]:
         """All that decides the result, as JSON values."""
+        is_random = self._encoder.is_random
         return {
             "attack": self.attack,
             **deciding_values(self, BASE_OPTIONS),
             "steps": list(self.stage_steps),
-            "step_rule": self.step_rule and asdict(self.step_rule),  # type: ignore[call-overload]
+            "step_rule": self.step_rule and asdict(self._rule_and_step(is_random)[0]),  # type: ignore[call-overload]
             "inner_blocks": list(self._encoder.tower.inner_blocks) or None,
             "defence": self._encoder.defence and self._encoder.defence.settings(),
-            "draws": self.draws or (DRAWS if self._encoder.is_random else None),
+            "draws": self.draws or (DRAWS if is_random else None),
             "targeted": self.attack_mode if self.targeted else None,
         }
 
@@ -233,15 +232,10 @@ class EncoderAttack(SavesDatasets):
             self._check_draws_repeat(session.encoder)
             draws = self.draws or DRAWS
             objective = OverDraws(lambda seed: self.labelled_objective(session.at_draw(seed), photos, labels), draws)
-        course = partial(Course, eps=self.eps, alpha=self._step_size, steps=sum(self.stage_steps))
-        walks = [self._rule.walk(self._start(clean), course(clean)) for clean in cleans]
+        rule, alpha = self._rule_and_step(bool(session.is_random))
+        walks = [rule.walk(self._start(each), Course(each, self.eps, alpha, sum(self.stage_steps))) for each in cleans]
         ascent = ascend(objective, walks, self.stage_steps, on_step)
-        found = objective.prototype_indices, ascent.stage_weights, ascent.objective
-        on_cpu: list[Any] = [each if each is None else each.cpu() for each in found]
-        return [
-            AttackResult(images, *(each if each is None else each[rows] for each in on_cpu), self.stage_steps, draws)  # type: ignore[call-arg, arg-type]
-            for images, rows in zip(ascent.stacks, rows_of(cleans), strict=True)
-        ]
+        return AttackResult.of_stacks(ascent, objective.prototype_indices, self.stage_steps, draws)
 
     def _check_draws_repeat(self, encoder: Encoder) -> None:
         if encoder.wrapper and not self.goal.is_white_box and encoder.wrapper.has_own_generator():

@@ -1,8 +1,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..optimization.loop import Ascent
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +18,18 @@ class AttackResult:
     objective: Tensor  # (B, steps): the weighted objective before each step
     steps: tuple[int, ...]  # in each stage
     draws: int = 1  # gradients a step
+
+    @classmethod
+    def of_stacks(
+        cls, ascent: Ascent, prototype_indices: Tensor | None, steps: tuple[int, ...], draws: int
+    ) -> list["AttackResult"]:
+        def by_stack(tensor: Tensor | None) -> Sequence[Any]:
+            counts = [len(stack) for stack in ascent.stacks]
+            return [None] * len(counts) if tensor is None else tensor.cpu().split(counts)
+
+        columns = map(by_stack, (prototype_indices, ascent.stage_weights, ascent.objective))
+        rows = zip(ascent.stacks, *columns, strict=True)
+        return [cls(images, indices, weights, values, steps, draws) for images, indices, weights, values in rows]
 
     @classmethod
     def joined(cls, images: Tensor, parts: Sequence["AttackResult"]) -> "AttackResult":

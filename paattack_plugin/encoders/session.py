@@ -151,6 +151,11 @@ class Session:
         shares = share_matrix(tuple(self.layout(s).shares for s in stacks_of(photos) for _ in s), values.device)
         return (values.view_as(shares) * shares).sum(1)
 
+    def find_randomness(self, photos: Photos) -> None:
+        """For an objective that reads nothing before its first step."""
+        if self.is_random is None:
+            self.view_layers(stacks_of(photos)[0][:1])
+
     def check_wrapper(self, photos: Tensor) -> None:
         """Once a session, since it runs the whole model."""
 

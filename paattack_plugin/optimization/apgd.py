@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .rules import Course, StepRule, Walk
+from .rules import Course, MomentumRule, StepRule, Walk
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class ApgdRule(StepRule):
 
     def walk(self, start: Tensor, course: Course) -> Walk:
         return _ApgdWalk(self, start, course)
+
+    def for_random_values(self) -> StepRule:
+        """This rule would take a lucky draw for its best point, and noise for a stall."""
+        return MomentumRule()
 
 
 def checkpoints(steps: int) -> dict[int, int]:

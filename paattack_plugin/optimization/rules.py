@@ -52,6 +52,10 @@ class StepRule(ABC):
     @abstractmethod
     def walk(self, start: Tensor, course: Course) -> Walk: ...
 
+    def for_random_values(self) -> "StepRule":
+        """The rule to follow where the objective is drawn anew at each step."""
+        return self
+
     def reach(self, alpha: float, steps: int) -> float:
         """How far a typical pixel can travel."""
         return alpha * steps

@@ -7,7 +7,7 @@ from torch import nn
 
 from paattack_plugin import AttackVLM, CentroidAttack, Encoder, MAttack, PAAttack, VEAttack, WhiteBoxAPGD
 from paattack_plugin.defences import Defence, drawn
-from paattack_plugin.optimization import DRAWS
+from paattack_plugin.optimization import DRAWS, MomentumRule
 from tests import tiny
 
 EXACT = {"seed": 0, "precision": "fp32"}
@@ -108,3 +108,12 @@ def test_a_wrapper_with_a_generator_of_its_own_is_random_and_only_apgd_can_take_
     assert WhiteBoxAPGD(wrapper, steps=1, draws=3).run(x, [0, 1]).draws == 3
     with pytest.raises(ValueError, match="global generator"):
         VEAttack(wrapper)(x)
+
+
+@pytest.mark.parametrize("make", [lambda vit: Encoder(vit, defence=shift), hooked])
+def test_apgd_takes_momentum_steps_on_a_random_path(make, vit, x):
+    encoder = make(vit)
+    default, momentum = (
+        WhiteBoxAPGD(encoder, steps=3, **EXACT, **rule) for rule in ({}, {"step_rule": MomentumRule()})
+    )
+    assert torch.equal(default(x, [0, 1]), momentum(x, [0, 1]))
