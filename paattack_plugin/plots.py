@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
@@ -14,23 +13,14 @@ from matplotlib.ticker import MaxNLocator
 from PIL import ImageOps
 from torch import Tensor
 
-from .files import StrPath, atomic_file
+from .figure_files import save, save_png_and_pdf
+from .files import StrPath
 from .images import open_image
 from .prototypes import Prototypes
 
+__all__ = ["clusters", "objective", "perturbation", "save", "save_png_and_pdf", "side_by_side", "token_weights"]
+
 _PANEL_INCHES = 3.4
-
-
-def save(figure: Figure, path: StrPath) -> None:
-    """In the format that the suffix names. A PDF's fonts are TrueType, as publishers refuse Type 3."""
-    kind = Path(path).suffix[1:]
-    with atomic_file(Path(path)) as file, rc_context({"pdf.fonttype": 42}):
-        figure.savefig(file, format=kind, dpi=300 if kind == "pdf" else 110, bbox_inches="tight")
-
-
-def save_png_and_pdf(figure: Figure, path: StrPath) -> None:
-    for suffix in (".png", ".pdf"):
-        save(figure, Path(path).with_suffix(suffix))
 
 
 def side_by_side(images: Sequence[Tensor], titles: Sequence[str], captions: Sequence[str] = ()) -> Figure:

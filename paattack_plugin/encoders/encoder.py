@@ -20,7 +20,7 @@ from ..preprocessing.views import Layout
 from .batching import BatchSize
 from .families.custom import CustomTower, ReadFunction
 from .feeding import Feeder
-from .identity import EncoderIdentity, matches, weights_fingerprint
+from .identity import EncoderIdentity, weights_fingerprint
 from .locate import locate
 from .session import Session
 from .tower import Tower, as_size
@@ -136,23 +136,6 @@ class Encoder:
                 stack.enter_context(replaced_forward(module, forward))
             yield Session(self, dtype, rounded, batch_size)
 
-    @contextmanager
-    def tuned(self, precision: str) -> Iterator[Any]:
-        """Only until runs/attack_run.py goes through attack_batches.py."""
-        from types import SimpleNamespace
-
-        def view_maps(image: Image.Image, weights: Tensor) -> Any:
-            layout = session.feeder.layout((image.height, image.width))
-            whole = weights.unflatten(-1, (layout.count, -1))[..., layout.whole, :]
-            return layout.grid and (None, self.tower.to_grid(whole, layout.grid))
-
-        with self.session(precision) as session:
-            yield SimpleNamespace(
-                file_tokens=lambda image: session.file_tokens([image])[0],
-                view_maps=view_maps,
-                view_layers=session.view_layers,
-            )
-
     def batch_size(self, x: Tensor) -> int:
         """How many photos of this size suit the device."""
         return BatchSize(self.device).photos(self.layout(x))
@@ -221,13 +204,11 @@ class Encoder:
         if whole and self.wrapper:
             whole = self.wrapper.normalization_after(whole)
         mean, std = (whole.mean, whole.std) if whole else (None, None)
-        digest = weights_fingerprint(self._feature_weights()) if weights else None
-        tower = self.tower
+        tower, digest = self.tower, None
+        if weights:
+            check_placement(tower.vision_modules())
+            digest = weights_fingerprint(tower.feature_weights())
         return EncoderIdentity(tower.architecture, self.feature_layer, tower.size, mean, std, digest, tower.activation)
-
-    def has_weights(self, digest: str) -> bool:
-        """Whether a stored fingerprint, of any format version, is this encoder's."""
-        return matches(digest, self._feature_weights())
 
     def preprocessing(self) -> dict[str, Any]:
         return self.tower.preprocessing()
@@ -279,10 +260,6 @@ class Encoder:
         encoder = copy.copy(self)
         vars(encoder).update(fields)
         return encoder
-
-    def _feature_weights(self) -> list[Tensor]:
-        check_placement(self.tower.vision_modules())
-        return self.tower.feature_weights()
 
 
 def _parts(tower: Tower, wrapper: nn.Module | None, processor: Any) -> dict[str, Any]:

@@ -58,10 +58,6 @@ def weights_fingerprint(weights: Iterable[Tensor]) -> str:
     return SIGNS_PREFIX + hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
-def matches(digest: str, weights: Iterable[Tensor]) -> bool:
-    return digest == (weights_fingerprint(weights) if digest.startswith(SIGNS_PREFIX) else fingerprint(weights))
-
-
 def fingerprint(weights: Iterable[Tensor]) -> str:
     """Depends on the values alone: not on device, nor on names and order, which libraries change."""
     digests = (

@@ -11,6 +11,7 @@ from paattack_plugin.encoders.identity import fingerprint
 from paattack_plugin.encoders.loading import with_trained_activation
 from paattack_plugin.encoders.visual_weights import VisualWeights, load_visual_weights, read_visual_weights
 from paattack_plugin.evaluation import TransformersVictim
+from paattack_plugin.migrations.fingerprints import in_todays_form
 from tests import tiny, tiny_vlms
 
 
@@ -130,13 +131,13 @@ def test_only_the_vision_side_goes_to_the_device(family, tmp_path):
 
 def test_the_fingerprint_is_the_same_in_every_dtype_and_changes_with_training(vit):
     digest, version_1 = Encoder(vit).identity(weights=True).weights, fingerprint(Encoder(vit).tower.feature_weights())
-    assert Encoder(vit).has_weights(version_1)
+    assert in_todays_form(version_1, Encoder(vit)) == digest
     for dtype in (torch.float16, torch.bfloat16, torch.float64):
-        assert Encoder(tiny.vit().to(dtype)).has_weights(digest)
+        assert Encoder(tiny.vit().to(dtype)).identity(weights=True).weights == digest
     vit(tiny.images()).sum().backward()
     torch.optim.Adam(vit.parameters(), 1e-4).step()
-    assert not Encoder(vit).has_weights(digest)
-    assert not Encoder(vit).has_weights(version_1)
+    assert Encoder(vit).identity(weights=True).weights != digest
+    assert in_todays_form(version_1, Encoder(vit)) == version_1
 
 
 def test_overrides_outrank_the_whole_processors_own_options(tmp_path):
