@@ -53,8 +53,11 @@ class Command:
         settings = self._encoder_settings()
         self.drawn = shards.on_leader(lambda: self._open_and_draw(settings))
         probes = [next(self._clean_requests(task, [0])) for task in self.tasks]
-        meet = partial(Respondent, encoder=self.encoder, keep_size=self.protocol["keep_size"], store=self.store)
-        respondents = [meet(name, victim, probes=probes, box_scale=box_scale) for name, victim in victims.items()]
+        keep_size = self.protocol["keep_size"]
+        respondents = [
+            Respondent(name, victim, self.encoder, keep_size, self.store, probes, box_scale)
+            for name, victim in victims.items()
+        ]
         conditions = self.conditions.against(respondents)
         for victim in dict.fromkeys(each.victim for each in conditions if each.victim and each.goal.is_white_box):
             victim.victim.check_white_box(victim.open(probes[0]), probes[0].question)
