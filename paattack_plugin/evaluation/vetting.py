@@ -3,7 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple
 
+from ..files import name_hash
 from .respondent import Request, Respondent, requests_for
 from .store import Answer, QuestionSet, Run
 from .tasks import Question, Task
@@ -11,6 +14,7 @@ from .tasks import Question, Task
 FIRST_CHECK = 6  # stored answers of each task that are asked for again
 SECOND_CHECK = 24  # where any of those came out in other words
 _MOST_CHANGED = 0.15
+_SURE_SHIFT = 2.7  # standard errors, which noise passes in under one check of a hundred
 _MOST_UNREADABLE = 0.5
 _EXAMPLES = 3
 _FEWEST_TO_JUDGE = 10  # fewer questions may all be hard ones
@@ -53,12 +57,12 @@ def change_since_stored(
     respondent: Respondent, key: str, now: Sequence[QuestionSet], tasks: Sequence[Task]
 ) -> str | None:
     """Ask again some questions that are stored under `key`, and describe a change that noise does not explain."""
-    by_task = defaultdict(list)
+    by_task: dict[str, dict[tuple[str, str], _Stored]] = defaultdict(dict)
     for each in _stored_answers(respondent, key, now, tasks):
-        by_task[each[0].task.name].append(each)
-    for stored in by_task.values():
+        by_task[each[0].task.name][each[0].key] = each
+    for stored in ([*found.values()] for found in by_task.values()):
         repeats = (_ask(respondent, each).text == answer.text for each, answer, _ in _spread(stored, FIRST_CHECK))
-        if not all(repeats) and (change := _change_in_scores(respondent, _spread(stored, SECOND_CHECK))):
+        if not all(repeats) and (change := _change_in_scores(respondent, stored)):
             return change
     return None
 
@@ -96,7 +100,7 @@ def _images_of(respondent: Respondent, run: Run, key: str) -> dict:
 def _spread(stored: Sequence[_Stored], count: int) -> list[_Stored]:
     """Each wording is as likely as another, so a victim that now always says yes meets its few stored noes."""
     by_text = defaultdict(list)
-    for each in sorted({each[0].key: each for each in stored}.values(), key=lambda each: each[0].key):
+    for each in sorted(stored, key=lambda each: each[0].key):
         by_text[each[1].text].append(each)
     turns = ((turn, each) for alike in by_text.values() for turn, each in enumerate(alike[:count]))
     return [each for _, each in sorted(turns, key=lambda pair: pair[0])[:count]]
@@ -106,22 +110,45 @@ def _ask(respondent: Respondent, request: Request) -> Answer:
     return respondent.answer([request], [respondent.defended(request, respondent.open(request))])[0]
 
 
+class _Retrial(NamedTuple):
+    """A stored answer and two new ones to one request."""
+
+    request: Request
+    answers: list[Answer]
+    scores: list[float]
+
+    @property
+    def has_changed(self) -> bool:
+        return all(_differ(self.scores[0], score) for score in self.scores[1:])
+
+    @property
+    def drop(self) -> float:
+        return self.scores[0] - fmean(self.scores[1:])
+
+
 def _change_in_scores(respondent: Respondent, stored: Sequence[_Stored]) -> str | None:
-    """Each question is asked twice. Noise sets the two apart twice as often as it sets both against the stored one."""
-    changed, unsteady = [], 0
-    for request, answer, judge in stored:
-        answers = [answer, _ask(respondent, request), _ask(respondent, request)]
-        before, first, second = (judge(request.question, respondent.text(request, each)) for each in answers)
-        unsteady += _differ(first, second)
-        if _differ(before, first) and _differ(before, second):
-            changed.append((request, answer, answers[1]))
-    if len(changed) <= _MOST_CHANGED * len(stored) + unsteady / 2 + 2 * math.sqrt(unsteady):
-        return None
-    request, old, new = changed[0]
+    """Noise sets two new answers apart twice as often as it sets both against the stored one, and has no direction."""
+    retrials: dict[tuple[str, str], _Retrial] = {}
+
+    def retry(request: Request, answer: Answer, judge: _Judge) -> _Retrial:
+        if request.key not in retrials:
+            answers = [answer, _ask(respondent, request), _ask(respondent, request)]
+            scores = [judge(request.question, respondent.text(request, each)) for each in answers]
+            retrials[request.key] = _Retrial(request, answers, scores)
+        return retrials[request.key]
+
+    spread = [retry(*each) for each in _spread(stored, SECOND_CHECK)]
+    unsteady = sum(_differ(*each.scores[1:]) for each in spread)
+    noise = unsteady / 2 + 2 * math.sqrt(unsteady)
+    if sum(each.has_changed for each in spread) <= _MOST_CHANGED * len(spread) + noise:
+        # Chosen whatever their stored answers, as the rare ones would always seem to move toward the usual.
+        drops = [retry(*each).drop for each in sorted(stored, key=lambda each: name_hash(each[0].key))[:SECOND_CHECK]]
+        if abs(sum(drops)) <= _SURE_SHIFT * math.hypot(*drops):
+            return None
+    request, (old, new, _), _ = max(retrials.values(), key=lambda each: abs(each.drop))
     return (
-        f"The victim {respondent.name} no longer gives its stored answers: {len(changed)} of {len(stored)} now score "
-        f"otherwise. To {old.prompt!r:.80} on {request.image.file} it said {old.text!r:.80}, "
-        f"and now says {new.text!r:.80}."
+        f"The victim {respondent.name} no longer gives its stored answers, and its new ones score otherwise. To "
+        f"{old.prompt!r:.80} on {request.image.file} it said {old.text!r:.80}, and now says {new.text!r:.80}."
     )
 
 

@@ -170,8 +170,11 @@ def test_a_victim_that_does_not_repeat_itself_resumes_until_its_scores_change(se
     yes, no = ["Yes", "Yes.", "Yes, it is."], ["No", "No."]
     for attacks in ({"red": RED}, {"green": GREEN}, {"red": RED}):
         assert setting.run(saying(yes, no), tasks=tasks, attacks=attacks)["rows"]
-    with pytest.raises(ValueError, match="now score otherwise"):
+    with pytest.raises(ValueError, match="score otherwise"):
         setting.run(lambda images, prompts: ["No"] * len(prompts), tasks=tasks)
+    if not flips:
+        with pytest.raises(ValueError, match="score otherwise"):
+            setting.run(lambda images, prompts: chance.choices(["Yes", "No"], k=len(prompts)), tasks=tasks)
 
 
 def test_the_grey_image_is_asked_each_prompt_once(setting):
