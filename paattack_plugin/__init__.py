@@ -50,7 +50,9 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Imported on first use, so that the command line starts without torch."""
-    for home in ("images", "defences", "encoders", "prototypes", "attacks", "evaluation.auto") if name in __all__ else ():
+    for home in (
+        ("images", "defences", "encoders", "prototypes", "attacks", "evaluation.auto") if name in __all__ else ()
+    ):
         if found := getattr(importlib.import_module(f".{home}", __name__), name, None):
             return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,7 +7,9 @@ from typing import Any
 
 from ..checks import whole_levels
 from ..encoders import Encoder
+from ..encoders.families.custom import CustomTower
 from ..encoders.identity import fingerprint
+from ..files import name_hash
 from ..goals import Goal
 from ..migrations.continuing import take_over_answers, upgrade_attack_folders
 from ..runs import shards
@@ -16,6 +18,7 @@ from ..runs.attack_run import encoder_settings, folder_settings
 from ..runs.figures import draw_all
 from ..runs.filling import Order, fill
 from ..runs.folder import Settings, versions
+from ..runs.own_code import behaviour_digest
 from . import vetting
 from .asking import ask
 from .by_question import attack_questions, take_over_broken
@@ -28,7 +31,7 @@ from .store import AttackFolder, Photo, Run, Store, encoder_key
 from .tasks import Captions, Question, Task, restore_task
 from .tasks.captions import PROMPT
 from .victims import Victim
-from .victims.identity import model_digest
+from .victims.identity import model_digest, runs_own_code
 
 
 @dataclass
@@ -83,9 +86,11 @@ class Command:
 
     def _encoder_settings(self) -> Settings:
         encoder = self.encoder
-        # The identity's fingerprint forgives small changes, and knows nothing of what a wrapper does.
+        # The identity's fingerprint forgives small changes, and knows nothing of the user's own code.
         is_wrapped = encoder.tower.owner is not encoder.model
         exact = model_digest(encoder.model) if is_wrapped else fingerprint(encoder.tower.feature_weights())
+        if is_wrapped or isinstance(encoder.tower, CustomTower) or runs_own_code(*encoder.tower.vision_modules()):
+            exact = name_hash(exact, behaviour_digest(encoder))
         return {
             **encoder_settings(encoder, self.protocol["keep_size"], self.protocol["max_side"]),
             "exact_weights": exact,

@@ -12,7 +12,7 @@ from .store import Answer, QuestionSet, Run
 from .tasks import Question, Task
 
 FIRST_CHECK = 6  # stored answers of each task that are asked for again
-SECOND_CHECK = 24  # where any of those came out in other words
+SECOND_CHECK = 48  # where any of those came out in other words
 _MOST_CHANGED = 0.15
 _SURE_SHIFT = 2.7  # standard errors, which noise passes in under one check of a hundred
 _MOST_UNREADABLE = 0.5
@@ -128,24 +128,17 @@ class _Retrial(NamedTuple):
 
 def _change_in_scores(respondent: Respondent, stored: Sequence[_Stored]) -> str | None:
     """Noise sets two new answers apart twice as often as it sets both against the stored one, and has no direction."""
-    retrials: dict[tuple[str, str], _Retrial] = {}
-
-    def retry(request: Request, answer: Answer, judge: _Judge) -> _Retrial:
-        if request.key not in retrials:
-            answers = [answer, _ask(respondent, request), _ask(respondent, request)]
-            scores = [judge(request.question, respondent.text(request, each)) for each in answers]
-            retrials[request.key] = _Retrial(request, answers, scores)
-        return retrials[request.key]
-
-    spread = [retry(*each) for each in _spread(stored, SECOND_CHECK)]
-    unsteady = sum(_differ(*each.scores[1:]) for each in spread)
-    noise = unsteady / 2 + 2 * math.sqrt(unsteady)
-    if sum(each.has_changed for each in spread) <= _MOST_CHANGED * len(spread) + noise:
-        # Chosen whatever their stored answers, as the rare ones would always seem to move toward the usual.
-        drops = [retry(*each).drop for each in sorted(stored, key=lambda each: name_hash(each[0].key))[:SECOND_CHECK]]
-        if abs(sum(drops)) <= _SURE_SHIFT * math.hypot(*drops):
-            return None
-    request, (old, new, _), _ = max(retrials.values(), key=lambda each: abs(each.drop))
+    retrials = []
+    # Chosen whatever their stored answers, as the rare ones would always seem to move toward the usual.
+    for request, answer, judge in sorted(stored, key=lambda each: name_hash(each[0].key))[:SECOND_CHECK]:
+        answers = [answer, _ask(respondent, request), _ask(respondent, request)]
+        scores = [judge(request.question, respondent.text(request, each)) for each in answers]
+        retrials.append(_Retrial(request, answers, scores))
+    unsteady, drops = sum(_differ(*each.scores[1:]) for each in retrials), [each.drop for each in retrials]
+    allowed = _MOST_CHANGED * len(retrials) + unsteady / 2 + 2 * math.sqrt(unsteady)
+    if sum(each.has_changed for each in retrials) <= allowed and abs(sum(drops)) <= _SURE_SHIFT * math.hypot(*drops):
+        return None
+    request, (old, new, _), _ = max(retrials, key=lambda each: abs(each.drop))
     return (
         f"The victim {respondent.name} no longer gives its stored answers, and its new ones score otherwise. To "
         f"{old.prompt!r:.80} on {request.image.file} it said {old.text!r:.80}, and now says {new.text!r:.80}."

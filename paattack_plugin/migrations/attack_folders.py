@@ -11,7 +11,7 @@ from ..runs.folder import Settings
 from ..runs.shards import say
 from .fingerprints import in_todays_form
 
-_UNRECORDED = ("activation", "exact_weights")
+_UNRECORDED = ("activation", "exact_weights", "code")
 _TILED_SIZE = (900, 1400)  # any model that tiles does so at this size
 
 

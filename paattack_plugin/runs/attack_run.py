@@ -17,6 +17,7 @@ from .dataset import OUTPUTS, AdversarialDataset
 from .figures import draw_all
 from .filling import Order, fill
 from .lock import locked
+from .own_code import attack_digest
 from .sources import clean_image, clean_sizes
 
 
@@ -24,7 +25,13 @@ def folder_settings(attack: Any, encoder: Encoder, of_encoder: folder.Settings) 
     """All that decides an attack's files."""
     defence = encoder.defence and encoder.defence.settings()  # which the manifest's cosine goes through, even for noise
     precision = resolved_precision(attack.precision, encoder.device)
-    return {"defence": defence, **attack.settings(), **of_encoder, "precision": precision}
+    return {
+        "defence": defence,
+        **attack.settings(),
+        **of_encoder,
+        "precision": precision,
+        "code": attack_digest(attack),
+    }
 
 
 def encoder_settings(encoder: Encoder, keep_size: bool, max_side: int | None) -> folder.Settings:

@@ -55,10 +55,11 @@ def test_five_commands_in_two_orders_give_the_tables_of_five_fresh_folders(run, 
     rows = [*map(figure, one["rows"])]
     assert all(row in rows for command in commands for row in fresh(command))
     compared = {each["attack"]: each for each in one["victim_comparisons"]}
-    assert list(compared) == ["clean", "veattack", "apgd"]
+    assert list(compared) == ["clean", "veattack (steps 2)", "apgd"]
     apgd = {row["attacked"]: row["adversarial"] for row in rows if row["attack"] == "apgd"}
     assert compared["apgd"]["difference"] == apgd["tuned"] - apgd["base"]
     assert "| tuned | base   | classes | apgd 8/255" in format_tables(one)
+    assert r"tuned & base & classes & apgd 8/255" in (tmp_path / "1/results.tex").read_text()
 
 
 def test_a_model_under_its_bases_name_is_told_apart(tmp_path):

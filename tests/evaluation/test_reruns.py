@@ -3,8 +3,9 @@
 import shutil
 
 import pytest
+import torch
 
-from paattack_plugin import files
+from paattack_plugin import Encoder, SignNoise, files
 from paattack_plugin.evaluation import Pope, Victim, Vqa, rescore
 from paattack_plugin.evaluation.report import format_tables
 from tests import annotations, tiny
@@ -145,6 +146,37 @@ def test_a_figure_that_cannot_be_given_is_named_and_a_deleted_attack_is_dropped(
     assert ([row["attack"] for row in results["rows"]], results["missing"]["figures"]) == (["noise", "green"], [])
 
 
+@pytest.mark.parametrize("lost", ["images/red_eps2/settings.json", "store/runs/000001.json"])
+def test_an_attack_that_has_lost_its_record_is_named_and_can_be_repeated(setting, victim, lost):
+    whole = setting.run(victim, attacks={"red": RED})["rows"]
+    setting.run(victim, (Pope,), attacks={"green": GREEN}, limit=1, seed=1)
+    (setting.out / lost).unlink()
+    (setting.out / "settings.json").write_text("")
+    assert any(each.startswith("images/red_eps2 has lost") for each in rescore(setting.out)["missing"]["figures"])
+    assert "images/red\\_eps2 has lost" in (setting.out / "results.tex").read_text()
+    assert [*map(figure, setting.run(victim, attacks={"red": RED})["rows"])] == [*map(figure, whole)]
+
+
+def test_edited_code_of_the_users_own_is_not_given_the_old_images(setting, victim):
+    def attack_on(channel):
+        class Own(SignNoise):
+            def perturb(self, session, clean, *_):
+                return self._unstepped(clean + self.eps * (torch.arange(3) == channel).view(3, 1, 1))
+
+        return lambda encoder, eps, **_: Own(encoder, eps)
+
+    for channel in (0, 0, 1):
+        rows = setting.run(victim, attacks={"own": attack_on(channel)})["rows"]
+    assert [row["adversarial"] for row in rows] == [100, 50, 50, 25]
+    vit, folders = setting.model, []
+    for start in (1, 1, 0):
+        shape = {"size": 32, "grid": 4, "mean": tiny.MEAN, "std": tiny.STD}
+        setting.model = Encoder.custom(vit, tokens=lambda m, x, n=start: m.forward_features(x)[:, n : n + 16], **shape)
+        setting.run(victim, out=setting.root / "custom")
+        folders.append(len(list(setting.root.glob("custom/images/veattack*"))))
+    assert folders == [1, 1, 2]
+
+
 def test_two_encoders_never_share_a_worst_case(setting, victim):
     setting.run(victim, attacks={"red": RED}, model_name="base")
     shutil.rmtree(setting.out / "images/noise_eps2")
@@ -192,6 +224,7 @@ def test_another_protocol_gets_a_table_of_its_own(setting, change):
     results = setting.run(victim, eps=4 / 255, **change)
     assert (results["earlier_samples"][0]["rows"], cells(results) & cells(first)) == (first["rows"], set())
     assert results["settings"].items() >= change.items()
+    assert f"differs from the latest in {next(iter(change))}." in format_tables(results)
 
 
 def test_an_interrupted_run_can_be_reported_and_finished(setting, victim):

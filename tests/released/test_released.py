@@ -147,7 +147,9 @@ def test_an_interrupted_migration_starts_again():
 
 def test_apgd_images_of_other_labels_are_no_longer_scored():
     assert "apgd" in by_attack(read("version_2/relabelled/results.json")["rows"], "adversarial")
-    assert list(by_attack(rescore("version_2/relabelled")["rows"], "adversarial")) == ["noise", "veattack"]
+    results = rescore("version_2/relabelled")
+    assert list(by_attack(results["rows"], "adversarial")) == ["noise", "veattack"]
+    assert results["missing"]["figures"][0].startswith("images/apgd_eps32")
 
 
 class Function:

@@ -73,7 +73,8 @@ class AnswerReader:
         self._tasks = tasks
         self._logs: dict[str, AnswerLog] = {}
         self._places = places(store.runs())
-        self.missing = Missing()
+        cause = "has lost its settings.json, or no stored command names it with the questions that it was made for."
+        self.missing = Missing(figures={f"{name} {cause}": None for name in store.unlisted_folders()})
 
     def blocks(self, sample: Sample) -> Iterator[Block]:
         labels = Labels(sample.figures)
@@ -123,7 +124,7 @@ class AnswerReader:
         answers = self._complete(victim, questions, images, [*victim.scoring_draws, *victim.choosing_draws])
         if answers is None:
             log = self._logs[victim.key].folder.relative_to(root).as_posix()
-            self.missing.figures[f"{whose} lacks answers in {log}."] = None
+            self.missing.figures[f"{whose} lacks answers in {log}, or has image files that were changed."] = None
         return answers
 
     def _complete(

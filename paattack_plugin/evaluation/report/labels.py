@@ -1,7 +1,7 @@
 """Names that tell a sample's models, victims and attacks apart, and their order in the tables."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 from ...files import name_hash
@@ -9,6 +9,7 @@ from ...runs.folder import as_flag
 from ..store import AttackFolder, Run
 from .samples import Figure
 
+OF_ONE_MODEL = ("prototypes", "feature_layer", "inner_blocks", "draws")  # options that follow the model
 _SHORT_KEY = 6
 
 
@@ -18,11 +19,15 @@ class Labels:
     def __init__(self, figures: Sequence[Figure]) -> None:
         self._models = _distinct((each.folder.encoder, each.run.model) for each in figures)
         self._defences = _distinct((name_hash(d), d["name"]) for each in figures if (d := each.victim.defence))
-        self._namesakes, self._encoders, self._rivals = defaultdict(dict), defaultdict(set), defaultdict(dict)  # type: ignore[var-annotated]
+        self._namesakes: dict[Hashable, dict[str, str]] = defaultdict(dict)
+        self._encoders: dict[str, set[str]] = defaultdict(set)
+        self._rivals: dict[Hashable, dict[str, AttackFolder]] = defaultdict(dict)  # for one place in a victim's table
+        self._namesake_attacks: dict[Hashable, dict[str, AttackFolder]] = defaultdict(dict)  # in any victim's
         for each in figures:
             self._namesakes[each.name, self.defence(each)].setdefault(each.victim.key, self.attacked(each))
             self._encoders[each.victim.key].add(each.folder.encoder)
             self._rivals[_place(each)][each.folder.id] = each.folder
+            self._namesake_attacks[each.folder.name, each.folder.eps][each.folder.id] = each.folder
 
     def attacked(self, figure: Figure) -> str:
         return self._models[figure.folder.encoder, figure.run.model]
@@ -44,7 +49,10 @@ class Labels:
         )
 
     def attack(self, figure: Figure) -> str:
-        remarks = _differences(figure.folder, list(self._rivals[_place(figure)].values()))
+        folder = figure.folder
+        remarks = _differences(
+            folder, self._rivals[_place(figure)].values(), self._namesake_attacks[folder.name, folder.eps].values()
+        )
         if figure.victim.defence and not figure.folder.defence:
             remarks.append("unaware")
         return self.on_model(figure.folder.name + (f" ({', '.join(remarks)})" if remarks else ""), figure)
@@ -64,11 +72,19 @@ def _place(figure: Figure) -> Hashable:
     return figure.victim.key, folder.encoder, folder.name, folder.eps, bool(folder.defence)
 
 
-def _differences(folder: AttackFolder, rivals: Sequence[AttackFolder]) -> list[str]:
+def _differences(
+    folder: AttackFolder, rivals: Collection[AttackFolder], namesakes: Collection[AttackFolder]
+) -> list[str]:
     if folder.is_control:  # its images do not depend on them
         return []
-    names = sorted({name for each in rivals for name in each.options})
-    differing = [name for name in names if any(each.options.get(name) != folder.options.get(name) for each in rivals)]
+    differing = [
+        name
+        for name in sorted({name for each in namesakes for name in each.options})
+        if any(
+            each.options.get(name) != folder.options.get(name)
+            for each in (rivals if name in OF_ONE_MODEL else namesakes)
+        )
+    ]
     remarks = [f"{name} {_short(name, folder.options.get(name))}" for name in differing]
     if sum(each.options == folder.options for each in rivals) > 1:
         remarks.append(f"for victim {(folder.victim or '')[-_SHORT_KEY:]}")

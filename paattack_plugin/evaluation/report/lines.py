@@ -10,8 +10,10 @@ from typing import Any
 from ...files import name_hash
 from ...goals import Goal
 from ...metrics.srr import score_reduction_rate
+from ..store.attack_folders import stated
 from ..tasks import Answered, Scored, Task
 from .answer_sets import AnswerSet, Attacked, Block
+from .labels import OF_ONE_MODEL
 
 WORST_CASE = "worst-case"
 ENCODER_WORST_CASE = "encoder-worst-case"
@@ -73,7 +75,7 @@ class Cell:
     def method(self) -> Hashable:
         """Equal for the same attacks on another model, which has prototypes of its own."""
         folders = (each.figure.folder for each in self.members)
-        return frozenset(name_hash(each.name, {**each.options, "prototypes": None}) for each in folders)
+        return frozenset(name_hash(each.name, stated(each.options | dict.fromkeys(OF_ONE_MODEL))) for each in folders)
 
 
 @dataclass

@@ -30,7 +30,7 @@ def rescore(out: StrPath, tasks: Sequence[Task] = ()) -> Results:
     `tasks` is needed only for tasks of your own.
     """
     store = Store(Path(out))
-    if not store.root.is_dir() or folder.read_header(store.root, "evaluate") is None:
+    if not store.root.is_dir() or not (store.run_files() or folder.read_header(store.root, "evaluate")):
         raise ValueError(f"{out} holds no evaluation; give the --out folder of `paattack evaluate`.")
     with locked(store.root):
         store.claim()
@@ -39,23 +39,29 @@ def rescore(out: StrPath, tasks: Sequence[Task] = ()) -> Results:
 
 def write_outputs(store: Store, tasks: Sequence[Task]) -> Results:
     reader, out = AnswerReader(store, tasks), store.root
-    shown = [(each.run, blocks) for each in sort_into_samples(store) if (blocks := list(reader.blocks(each)))]
+    shown = [(each, blocks) for each in sort_into_samples(store) if (blocks := list(reader.blocks(each)))]
     missing = {"missing": {name: list(found) for name, found in vars(reader.missing).items()}}
     if not shown:
         raise ValueError(" ".join([f"No attack in {out} has all its answers yet.", *gaps(missing)[-3:]]))
     latest, *earlier = [
-        {**score_sample(blocks, run.protocol["seed"]), "settings": _settings(run, blocks)} for run, blocks in shown
+        {**score_sample(blocks, each.run.protocol["seed"]), "settings": _settings(each.run, blocks)}
+        for each, blocks in shown
     ]
-    for each in earlier:
-        latest["settings"]["attacks"] |= each["settings"].pop("attacks")
-    run, blocks = shown[0]
+    for scored, (sample, _) in zip(earlier, shown[1:], strict=True):
+        latest["settings"]["attacks"] |= scored["settings"].pop("attacks")
+        scored |= {
+            "limit": sample.run.limit,
+            "seed": sample.run.protocol["seed"],
+            "differs_in": sample.differences(shown[0][0]),
+        }
+    run, blocks = shown[0][0].run, shown[0][1]
     entries = {block.task.name: block.entry for block in blocks}
     results = {
         "format_version": RESULTS_VERSION,
         **latest,
         "checks": checks([row for each in (latest, *earlier) for row in each["rows"]]),
         **missing,
-        "earlier_samples": [{key: each["settings"][key] for key in ("limit", "seed")} | each for each in earlier],
+        "earlier_samples": earlier,
         "left_out": {
             "guidance": sorted(run.guidance),
             "unreadable": sorted(run.unreadable),

@@ -46,6 +46,15 @@ class Sample:
     def admits(self, run: Run, basis: dict[str, str]) -> bool:
         return run.protocol == self.run.protocol and all(self.basis.get(k, v) == v for k, v in basis.items())
 
+    def differences(self, latest: "Sample") -> list[str]:
+        protocol = [name for name, value in self.run.protocol.items() if latest.run.protocol[name] != value]
+        changed = [key.partition(" ") for key, value in self.basis.items() if latest.basis.get(key, value) != value]
+        named = (
+            f"the photos or questions of {name}" if kind == "task" else "the state of a victim"
+            for kind, _, name in changed
+        )
+        return protocol or list(dict.fromkeys(named))
+
     def holds(self, run: Run, basis: dict[str, str]) -> bool:
         return run.protocol == self.run.protocol and basis.items() <= self.basis.items()
 

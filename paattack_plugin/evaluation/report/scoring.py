@@ -54,7 +54,7 @@ def _row(line: Line, cell: Cell, bootstrap: Bootstrap) -> Row:
         name: _figures(clean, cell.blind and cell.blind.splits[name], cell.attacked.splits[name], bootstrap) | void
         for name, clean in cell.clean.splits.items()
     }
-    origin = {"attacks": [each.label for each in cell.members]}
+    origin = {"folder": None, "attacks": [each.label for each in cell.members]}
     return {
         "threat": cell.threat,
         "task": task.name,
@@ -142,8 +142,11 @@ def _victim_comparisons(first: _Victim, second: _Victim, bootstrap: Bootstrap) -
         }
         for _, lines in (first, second)
     )
-    for task in dict.fromkeys(key[0] for key in ours if key in theirs):
-        pairs = [(*ours[key], theirs[key][1]) for key in ours if key[0] == task and key in theirs]
-        yield compared("clean", 0.0, None, task, pairs[0][1].clean.scored, pairs[0][2].clean.scored)
-        for line, one, other in pairs:
-            yield compared(line.label, line.eps, one.threat, task, one.attacked.scored, other.attacked.scored)
+    clean = [{key[0]: cell.clean.scored for key, (_, cell) in each.items()} for each in (ours, theirs)]
+    for task in (task for task in clean[0] if task in clean[1]):
+        yield compared("clean", 0.0, None, task, clean[0][task], clean[1][task])
+        for key, (line, cell) in ours.items():
+            if key[0] == task and key in theirs:
+                yield compared(
+                    line.label, line.eps, cell.threat, task, cell.attacked.scored, theirs[key][1].attacked.scored
+                )

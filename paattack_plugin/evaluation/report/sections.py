@@ -10,6 +10,7 @@ Results = dict[str, Any]
 Row = dict[str, Any]
 
 _NAMED_FILES = 5
+_MENDING = "Repeat the command that named such an attack, which makes what is missing; or delete the attack's folder."
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Section:
     victim: str
     defence: str | None
     sample: int  # 0 for the latest
+    differs_in: list[str]  # from the latest
     rows: list[Row]
     averages: list[Row]
     comparisons: list[Row]
@@ -53,7 +55,12 @@ def sections(results: Results) -> list[Section]:
         return [each for each in entries if (each["victim"], each["defence"]) == names]
 
     return [
-        Section(*names, index, *(own(scored[key], names) for key in ("rows", "averages", "comparisons")))
+        Section(
+            *names,
+            index,
+            scored.get("differs_in", []),
+            *(own(scored[key], names) for key in ("rows", "averages", "comparisons")),
+        )
         for index, scored in enumerate(samples(results))
         for names in dict.fromkeys((row["victim"], row["defence"]) for row in scored["rows"])
     ]
@@ -102,7 +109,7 @@ def notes(section: Section) -> list[str]:
     if (draws := rows[0]["draws"]) > 1:
         found.append(f"This victim is random: each score is the mean over {draws} draws that no attack saw.")
     if section.sample:
-        found.append("These come from other images or questions, or from an earlier state of the victim.")
+        found.append(f"This sample differs from the latest in {' and '.join(section.differs_in)}.")
     return found
 
 
@@ -123,7 +130,7 @@ def gaps(results: Results) -> list[str]:
     if files:
         more = f" and {len(files) - _NAMED_FILES} more" if len(files) > _NAMED_FILES else ""
         found.append(f"Missing, though the stored answers still count: {', '.join(files[:_NAMED_FILES])}{more}.")
-    return [*found, "Run the command that named that attack again, and it makes what is missing."] if found else []
+    return [*found, _MENDING] if found else []
 
 
 def protocol_text(settings: Row) -> str:

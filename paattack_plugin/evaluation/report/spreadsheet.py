@@ -35,6 +35,7 @@ def _lines(results: Results) -> Iterator[Row]:
                         label | {"split": name} | {key: row[key] for key in ("task", "metric", "threat")} | _flat(split)
                     )
             yield label | {"task": "average"} | _flat(average)
+    yield from ({"missing": sentence} for sentence in results["missing"]["figures"])
 
 
 def _flat(row: Row) -> Row:

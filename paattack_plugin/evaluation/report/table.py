@@ -22,7 +22,9 @@ from .sections import (
 Grid = list[list[str]]  # the header first
 
 NOT_RUN = "not run"
-SIDE_BY_SIDE = "Victims side by side, each attacked on its own model; * marks an interval that excludes 0"
+SIDE_BY_SIDE = (
+    "Victims side by side, under attacks that knew their own encoder or model; * marks an interval that excludes 0"
+)
 _BESIDE_THE_SCORE = ("yes_share", "unreadable")
 
 

@@ -1,11 +1,24 @@
 """results.tex: the paper's Table 1, with a column for each task and budget and a block for each victim."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from .lines import THREATS
-from .sections import Results, Row, Section, attack_name, levels, notes, protocol_text, samples, sections, warnings
+from .sections import (
+    Results,
+    Row,
+    Section,
+    attack_name,
+    gaps,
+    levels,
+    notes,
+    protocol_text,
+    samples,
+    sections,
+    warnings,
+)
+from .table import SIDE_BY_SIDE, Grid, side_by_side
 
 _COMMANDS = {
     **{character: "\\" + character for character in "&%$#_{}"},
@@ -29,12 +42,16 @@ def render_tex(results: Results) -> bytes:
         group, label = list(grouped), f"tab:attacks{f'-{index}' if index else ''}"
         models = ", ".join(dict.fromkeys(row["attacked"] for section in group for row in section.rows))
         setting = f"Attacked model: {models}. Protocol: {protocol_text(samples(results)[index]['settings'])}."
-        setting = " ".join([setting, *(each for section in group for each in warnings(section, results))])
+        setting = " ".join(
+            [setting, *(each for section in group for each in warnings(section, results)), *gaps(results)[:-1]]
+        )
         lines += _table(group, setting, label)
         tasks = dict.fromkeys(row["task"] for section in group for row in section.rows if row["splits"])
         for number, task in enumerate(tasks, 1):
             parts = [_by_split(section, task) for section in group if task in section.tasks]
             lines += _table(parts, setting, f"{label}-splits-{number}", task)
+        if compared := side_by_side(samples(results)[index]):
+            lines += _plain_table(compared, SIDE_BY_SIDE, f"{label}-victims")
     return "\n".join([r"% Needs \usepackage{booktabs,graphicx}", *lines, ""]).encode()
 
 
@@ -60,7 +77,10 @@ def _table(group: Sequence[Section], setting: str, label: str, split_task: str =
     tasks = {name: row for section in group for name, row in section.tasks.items()}
     budgets = sorted({levels(row) for section in group for row in section.rows})
     scores = ", ".join(f"{name}: {row['metric']} on {row['images']} images" for name, row in tasks.items())
-    remarks = dict.fromkeys(note for section in group for note in notes(section))
+    shared = set.intersection(*(set(notes(section)) for section in group))
+    remarks = dict.fromkeys(
+        note if note in shared else f"{each.name}: {note}" for each in group for note in notes(each)
+    )
     rate = "pooled" if split_task else "average"
     has_rate = len(tasks) > 1
     caption = (
@@ -72,20 +92,30 @@ def _table(group: Sequence[Section], setting: str, label: str, split_task: str =
         caption += " In round brackets: the share of unreadable answers, which count as wrong."
     titles = [rf"{escape(name)} $\downarrow$" for name in tasks] + [rf"{rate.title()} SRR (\%) $\uparrow$"] * has_rate
     starts = range(5, 5 + len(titles) * len(budgets), len(budgets))
+    lines = [
+        _line("Model", "Attack", "Threat", "Steps", *(_spanning(title, budgets) for title in titles)),
+        " ".join(rf"\cmidrule(lr){{{start}-{start + len(budgets) - 1}}}" for start in starts),
+        _line("", r"$\epsilon$", "", "", *(f"{budget}/255" for _ in titles for budget in budgets)),
+        *(line for section in group for line in [r"\midrule", *_block(section, list(tasks), budgets)]),
+    ]
+    return _framed(" ".join([caption, *remarks]), label, "lllr" + "c" * len(titles) * len(budgets), lines)
+
+
+def _plain_table(grid: Grid, caption: str, label: str) -> Iterator[str]:
+    header, *lines = (_line(*map(escape, line)) for line in grid)
+    return _framed(f"{caption}.", label, "l" * len(grid[0]), [header, r"\midrule", *lines])
+
+
+def _framed(caption: str, label: str, columns: str, lines: Iterable[str]) -> Iterator[str]:
     yield r"\begin{table*}"
     yield r"\centering"
-    yield rf"\caption{{{escape(' '.join([caption, *remarks]))}}}"
+    yield rf"\caption{{{escape(caption)}}}"
     yield rf"\label{{{label}}}"
     yield r"\smallskip"
     yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
-    yield rf"\begin{{tabular}}{{lllr{'c' * len(titles) * len(budgets)}}}"
+    yield rf"\begin{{tabular}}{{{columns}}}"
     yield r"\toprule"
-    yield _line("Model", "Attack", "Threat", "Steps", *(_spanning(title, budgets) for title in titles))
-    yield " ".join(rf"\cmidrule(lr){{{start}-{start + len(budgets) - 1}}}" for start in starts)
-    yield _line("", r"$\epsilon$", "", "", *(f"{budget}/255" for _ in titles for budget in budgets))
-    for section in group:
-        yield r"\midrule"
-        yield from _block(section, list(tasks), budgets)
+    yield from lines
     yield r"\bottomrule"
     yield r"\end{tabular}}"
     yield r"\end{table*}"

@@ -36,6 +36,9 @@ class Store:
         """Start the folder, or bring an earlier version's up to date."""
         from ...migrations.evaluation_folders import upgrade_evaluation  # which writes through this class
 
+        if self.run_files() and folder.read_record(self.root / folder.SETTINGS_FILE) is None:  # it holds no result
+            (self.root / folder.SETTINGS_FILE).unlink(missing_ok=True)
+            folder.write_header(self.root, "evaluate", {})
         folder.check_is_ours(self.root, "evaluate", paths.OUTPUTS)
         upgrade_evaluation(self)
         folder.write_header(self.root, "evaluate", {})
@@ -99,9 +102,16 @@ class Store:
     def folders(self) -> dict[str, AttackFolder]:
         """By id."""
         datasets = (AdversarialDataset(path, self.digests) for path in sorted((self.root / paths.ATTACKS).glob("*/")))
-        headers = ((dataset, folder.read_header(dataset.root, "attack")) for dataset in datasets)
+        headers = ((dataset, folder.read_record(dataset.root / folder.SETTINGS_FILE)) for dataset in datasets)
         found = [AttackFolder(dataset, header) for dataset, header in headers if header and "condition" in header]
         return {each.id: each for each in reversed(found)}  # of a folder and its copy, the one with the shorter name
+
+    def unlisted_folders(self) -> list[str]:
+        """Those that give no figure, as their settings or the runs that named them are lost."""
+        named = {scoring.folder for run in self.runs() for scoring in run.scorings}
+        listed = {each.dataset.root for key, each in self.folders.items() if key in named}
+        found = sorted(path for path in (self.root / paths.ATTACKS).glob("[!.]*") if path.is_dir())
+        return [f"{paths.ATTACKS}/{path.name}" for path in found if path not in listed]
 
     def forget_folders(self) -> None:
         vars(self).pop("folders", None)
