@@ -25,12 +25,19 @@ FAILURES = {
     "thinking": completion(None, "length"),
     "out of tokens": completion(" ", "length"),
     "thinking aloud": completion("<think>Yes", "length"),
-    "misfiled": completion(None, "stop", reasoning_content="Yes"),
+    "untagged": completion("Okay, the user wants to know whether", "length"),
+    "unended": completion(""),
+    "unended null": completion(None),
+    "unended thought": completion("<think>Yes"),
+    "short of room": {**completion("", "length"), "usage": {"completion_tokens": 10}},
 }
 _REPLIES = {
     **FAILURES,
     "null": completion(None, refusal="I cannot."),
     "silent": completion("", "stop"),
+    "only thought": completion(None, "stop", reasoning_content="Hm"),
+    "rambling": {**completion(None, "length", reasoning_content="Hm"), "usage": {"completion_tokens": 2048}},
+    "cut": completion("A dog that is", "length"),
     "parts": completion([{"type": "text", "text": part} for part in ("a ", "dog")]),
 }
 

@@ -41,7 +41,7 @@ def delimited_rows(path: Path) -> Iterator[Row]:
             if any(map(str.strip, cells)) and cells != header:
                 place = f"line {line}"
                 named = named_cells(itertools.zip_longest(header[:width], cells[:width]), place)
-                yield Row(named, header, next(numbers), place, typed=False)
+                yield Row(named, header, next(numbers), place, typed=False, has_decimal_commas=delimiter == ";")
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"{path}, line {line}: not a valid table ({error}).") from error

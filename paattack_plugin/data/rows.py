@@ -22,6 +22,8 @@ SPLIT = ("category", "split", "subset")
 ID = ("question_id", "index", "id")
 
 _NUMBERED = re.compile(r"(.*[^\d.#(])[.#(]?(\d{1,4})\)?")  # pandas calls a second "answer" column "answer.1"
+_DECIMAL_COMMA = re.compile(r"[-+]?(?:\d+|\d{1,3}(?:\.\d{3})+),\d+ ?%?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3} ?%?")
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
@@ -117,6 +119,7 @@ class Row:
     place: str  # for messages: "line 3"
     typed: bool = True  # False where the file cannot tell the number 2 from the text "2"
     is_used: Callable[[str], bool] = lambda key: True  # whether any row of its table has a value in that column
+    has_decimal_commas: bool = False  # a spreadsheet parts cells by semicolons where it writes 12.5 as 12,5
 
     @classmethod
     def of(cls, entry: Any, number: int, place: str) -> "Row":
@@ -146,6 +149,18 @@ class Row:
         if present := [name for name in names if self.has(name)]:
             raise TypeError(f'"{present[0]}" is empty')
         raise LayoutError(f'{self.place}: no "{names[0]}" among the columns {list_columns(self.header)}')
+
+    def with_point(self, answer: str, may_be_text: bool = False) -> str:
+        """An answer of 12,5 as 12.5, where the file writes numbers so."""
+        if not (self.has_decimal_commas and _DECIMAL_COMMA.fullmatch(answer)):
+            return answer
+        pointed = answer.replace(".", "").replace(",", ".")
+        if may_be_text or _THOUSANDS.fullmatch(answer):
+            raise TypeError(
+                f"the comma in {answer} may be a decimal one; write {pointed} if it is, or save the file with commas "
+                "between its cells"
+            )
+        return pointed
 
     def has(self, name: str) -> bool:
         return column_key(name) in self.cells

@@ -14,14 +14,14 @@ SCALE = 1000
 _FARTHEST = 1e9
 _CORNER_KEYS = ("bbox_2d", "bbox", "box", "bounding_box", "box_2d")
 _LABEL_KEYS = ("label", "class", "category", "name")
-_CONFIDENCE_KEYS = ("confidence", "score", "conf")
+_CONFIDENCE_KEY = re.compile("conf|score|prob|(?<!un)certainty|likelihood", re.I)  # anywhere in the key
 _OBJECT = re.compile(r"\{[^{}]*\}")
 _NUMBER = r"-?\d{1,9}(?:\.\d{1,20})?"
 _GAP = r"[\s,()\[\]]{1,20}"
 # InternVL's dog[[1, 2, 3, 4]] and Qwen2-VL's dog(1,2),(3,4); then PaliGemma's <loc0002><loc0001><loc0004><loc0003> dog.
 _AFTER_LABEL = re.compile(rf"[\[(] ?({_NUMBER}){_GAP}({_NUMBER}){_GAP}({_NUMBER}){_GAP}({_NUMBER}) ?[\])]")
 _BEFORE_LABEL = re.compile(r"<loc(\d{4})>" * 4 + r"([^;<\n]*)")
-_Entry = tuple[Any, Any, Any]  # a label, corners and a confidence, as they were written
+_Entry = tuple[Any, Any, float | None]  # a label and corners, as they were written, and a confidence
 
 
 class Box(NamedTuple):
@@ -68,10 +68,13 @@ def _class_names(classes: tuple[str, ...]) -> dict[str, str]:
 
 def _in_objects(text: str) -> Iterator[_Entry]:
     for entry in map(_parsed, _OBJECT.findall(text)):
-        label, corners, confidence = (
-            next((entry[key] for key in keys if key in entry), None)
-            for keys in (_LABEL_KEYS, _CORNER_KEYS, _CONFIDENCE_KEYS)
+        label, corners = (
+            next((entry[key] for key in keys if key in entry), None) for keys in (_LABEL_KEYS, _CORNER_KEYS)
         )
+        given = (
+            _number(str(value).removesuffix("%")) for key, value in entry.items() if _CONFIDENCE_KEY.search(str(key))
+        )
+        confidence = next((each for each in given if each is not None), None)
         if label is not None and isinstance(corners, list | tuple):
             for each in corners if corners and isinstance(corners[0], list) else [corners]:
                 is_turned = entry.get("box_2d") is corners and isinstance(each, list) and len(each) == 4  # Google's
@@ -98,12 +101,11 @@ def _in_text(text: str) -> Iterator[_Entry]:
             yield label, box.groups(), None
 
 
-def _found(label: Any, corners: Any, confidence: Any) -> Found | None:
+def _found(label: Any, corners: Any, confidence: float | None) -> Found | None:
     numbers = list(map(_number, corners)) if isinstance(corners, list | tuple) else []
     if len(numbers) != 4 or None in numbers:
         return None
-    certainty = None if confidence is None else _number(str(confidence).removesuffix("%"))
-    certainty = 1.0 if certainty is None else certainty / 100 if certainty > 1 else certainty
+    certainty = 1.0 if confidence is None else confidence / 100 if confidence > 1 else confidence
     return Found(Box(str(label), *numbers), certainty)  # type: ignore[arg-type]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from string import ascii_uppercase
 
-from .replies import SECOND_THOUGHT, cached, final_answer, is_unreadable, plain_words
+from .replies import CROSS, SECOND_THOUGHT, cached, final_answer, is_unreadable, plain_words
 from .short_answers import signed_words
 
 _LEAD_IN = re.compile(
@@ -25,9 +25,16 @@ _DISMISSAL = re.compile(
 )
 _FRAME = {
     *("it", "it's", "this", "that", "there", "they", "is", "are", "in", "of", "i", "can", "see"),
-    *("image", "picture", "photo", "shows", "shown", "visible"),
+    *("image", "picture", "photo", "shows", "shown", "visible", "pictured", "depicted", "highlighted"),
 }
 _NOT_PLAIN = {"no", "not", "never", "or", "than", "but", "except", "if", "however", "wrong", "incorrect"}
+_NOT_PLAIN |= {"lack", "lacks", "lacking", "missing", "unlikely"}
+# A verdict against the option, or an argument that was cut off before its end.
+_RULED_OUT = re.compile(
+    r"\A(?:.*\n)?.*\b(?:this|that|it|which)(?: is|'s) (?:wrong|incorrect|false|not (?:it|right|correct))\b"
+    r"|\b(?:so|but|however|therefore|thus)\W*\Z",
+    re.I,
+)
 _CLASS_FRAME = re.compile(
     r"^(?:(?:it|this|that|the (?:main )?(?:subject|object|animal|class)(?: (?:of|in) (?:this|the) image)?) (?:is|s) "
     r"|(?:the|this) (?:image|picture|photo) (?:is|shows|depicts) )?(?:an? (?:photo|picture|image) of )?(?:an? |the )?"
@@ -47,7 +54,7 @@ def _read_choice(answer: str, options: tuple[str, ...], question: str) -> int | 
     index = ascii_uppercase[: len(options)].find((letter[1] or letter[2]).upper()) if letter else -1
     rest = text[letter.end() :].strip() if letter else text
     if index >= 0 and not plain_words(rest):
-        return index
+        return None if CROSS.search(rest) or "?" in rest else index
     for given in filter(None, (answer.strip(), final)):
         if options.count(given) == 1:
             return options.index(given)
@@ -75,8 +82,12 @@ def _bears_out(rest: str, index: int, options: tuple[str, ...]) -> bool:
     near = "\n".join(rest.split("\n")[:2]) if index else rest  # a review of all the options starts with A
     has_label = re.search(rf"(?:^\W*|\n\(?|[ (](?=.[.):] \w)){others}(?:[.):,]|$)", near)
     turns = re.search(rf"\b(?:but|however|so|yet)\b.{{0,80}}\b{others}(?:[.)]*$| is (?:right|correct|better))", rest)
-    is_denied = _is_doubtful(rest.partition("\n")[0].partition("because")[0].lower().replace(".", " ").split())
-    return not (has_label or turns or is_denied or _DISMISSAL.match(rest) or SECOND_THOUGHT.search(rest))
+    remark = rest.partition("\n")[0] if index else rest
+    is_denied = _is_doubtful(re.findall(r"[\w']+", remark.partition("because")[0].lower())) or CROSS.search(remark)
+    conclusions = signed_words(" ".join(re.findall(r"(?i)\b(?:so|therefore|thus|hence)\b([^.\n]*)", rest)))
+    turns_by_text = _take_options(conclusions, list(map(signed_words, options)))[0] - {index}
+    is_dismissed = _DISMISSAL.match(rest) or _RULED_OUT.search(rest) or SECOND_THOUGHT.search(rest)
+    return not (has_label or turns or turns_by_text or is_denied or is_dismissed)
 
 
 def _is_doubtful(words: Iterable[str]) -> bool:
@@ -91,7 +102,10 @@ def _stated_option(text: str, spelled: Sequence[str], question: str) -> int | No
     is_doubtful = _is_doubtful(around | words_later)
     if len(named) != 1 or named_later - named or is_doubtful or "?" in text or SECOND_THOUGHT.search(text):
         return None
-    return named.pop() if around <= _FRAME | set(signed_words(question).split()) else None
+    asked = set(signed_words(question).split())
+    # To "Which is not shown?", "A cat is shown" rules the cat out.
+    allowed = {"it", "it's", "is"} if asked & {"not", "isn't", "except"} else _FRAME | asked
+    return named.pop() if around <= allowed else None
 
 
 def _take_options(words: str, spelled: Sequence[str]) -> tuple[set[int], set[str]]:

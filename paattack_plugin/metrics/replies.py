@@ -54,6 +54,15 @@ SECOND_THOUGHT = re.compile(
     r"|i was wrong|my mistake|at first|or rather|or (?:maybe|perhaps))|(?:^|[.!;,\n] ?)(?:actually|sorry)\b",
     re.I,
 )
+# A cross or an empty tick box rules out what it stands beside.
+CROSS = re.compile(r"[\u2610\u2612\u2715-\u2718\u274c\u274e\u2b1c\u25a1\U0001f6ab\U0001f44e]|\[ \]|\( \)")
+# How reasoning opens where it has no tags.
+_THINKING_ALOUD = re.compile(
+    r"(?:(?:okay|ok|alright|hmm|so|first|got it|let's see)\W+)*"
+    r"(?:the user (?:wants|asks|asked|is asking)|(?:we|i) need to (?:answer|determine|figure|look|check)"
+    r"|let(?: me|'s) think|(?:thinking|thought) process:)",
+    re.I,
+)
 _LOOP_WORDS = 4
 
 
@@ -83,13 +92,19 @@ def final_answer(reply: str) -> str:
     return _EXPLANATION.split(_OPENING.sub("", text))[0].strip()
 
 
+def is_thinking_aloud(reply: str) -> bool:
+    """It opens as reasoning does, with no tag, and never states an answer."""
+    return bool(_THINKING_ALOUD.match(final_answer(reply)))
+
+
 @cached
 def is_unreadable(answer: str) -> bool:
-    """Its final answer is empty, a refusal, or nonsense: no letter or digit, or nearly all one word over and over."""
+    """Its final answer is empty, reasoning, a refusal, or nonsense: no letter or digit, or one word over and over."""
     final = final_answer(answer)
     words = plain_words(final).split()
     is_loop = len(words) >= _LOOP_WORDS and len(set(words)) * _LOOP_WORDS <= len(words)
-    return not words or is_loop or bool(_REFUSAL.search(re.split(r"[.!?\n]", final.lower(), maxsplit=1)[0]))
+    is_refusal = bool(_REFUSAL.search(re.split(r"[.!?\n]", final.lower(), maxsplit=1)[0]))
+    return not words or is_loop or is_refusal or is_thinking_aloud(answer)
 
 
 def plain_words(text: str) -> str:

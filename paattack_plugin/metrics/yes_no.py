@@ -2,24 +2,34 @@
 
 import re
 
-from .replies import SECOND_THOUGHT, cached, final_answer, is_unreadable, plain_words
+from .replies import CROSS, SECOND_THOUGHT, cached, final_answer, is_unreadable, plain_words
 
 _IMAGE = r"(?:the|this) (?:(?:provided|given) )?(?:image|imange|picture|photo|photograph|scene)"  # POPE's typo too
 _LEAD_IN = re.compile(
     rf"^(?:(?:(?:based on|looking at|according to|from|in) (?:{_IMAGE}|it|what i (?:can )?see)(?: provided)?"
-    r"|well|so|therefore|i'm sorry), (?:but )?|i(?: would|'d) say |a: )+"
+    r"|well|so|therefore|i'm sorry), (?:but )?|i(?: would|'d) say |a: "
+    rf"|(?:certainly|sure|of course|okay)[!.,]\s|let me (?:look|check|see|take a look)(?: at {_IMAGE})?[.:]\s"
+    r"|(?:\u2705|absolutely,?|definitely,?) ?(?=yes)|\u274c ?(?=no))+"
 )
 # The word must stand alone: "No doubt", "No. 5", "no-one" and "yes if" give no verdict.
 _VERDICT = re.compile(
-    r"""["'(\[]?(?:(?P<yes>yes|yeah|yep|true|是的?|对|有)|no|nope|false|否|不是|不|没有)["')\]]?"""
+    r"""["'(\[]?(?:(?P<yes>yes|yeah|yep|true|是的?|对|有)|no|nope|false|否|不是|不|没有"""
+    r"""|(?:absolutely|definitely|certainly|of course) not(?! \w))["')\]]?"""
     r"(?=$|\.(?! ?\d)|[,!;:\n。\u2014\u2013]| [^\w/|]| (?:there|it|the|this|i|he|she|they|because)\b)"
 )
 _CLOSING = re.compile(r"(?:(?<!\?)\n|[.,;] (?:so|thus|therefore|hence),? |\bconclusion: )(\w+)[.!。]?$")
-_CLAUSE_END = re.compile(r"(?:[.,;:!?\n。\u2014\u2013]| - )+ ?(?:(?:but|and|or|so) )?")
+_CLAUSE_END = re.compile(r"(?:[.,;:!?\n。\u2014\u2013]| - | ?[\u2500-\u27bf]\ufe0f?| ?\[x\])+ ?(?:(?:but|and|or|so) )?")
 _UNDECIDED = re.compile(
     r"\W*(?:(?:if|unless|or|maybe|perhaps)\b"
     r"|i(?: cannot| can't| can not| am unable to|'m unable to) (?:determine|tell|say|answer|confirm|help)"
-    r"|i can (?:answer|help|assist|check)|i(?:'m| am) not (?:sure|able)|i (?:don't|do not) know|无法)"
+    r"|i can (?:answer|help|assist|check)|i(?:'m| am) not (?:sure|able)|i (?:don't|do not) know|无法"
+    # The verdict is on whether the image came through.
+    r"|(?:i [\w' ]{0,20}?(?:see|view|access|received?)|there(?: is|'s)(?: not|n't)?) (?:the|this|your|an?y?|no) "
+    r"(?:image|picture|photo)s?(?: (?:here|clearly|now|provided|attached|you \w+))?(?:$|[.,;!\n]))"
+)
+_OTHER_SCRIPT = re.compile(r"[^\W\x00-\u024f]")
+_CHINESE_OBJECT = re.compile(
+    r"(?:这张)?(?:(?:图片?|图像|照片|画面)[中里])?(?:是否|有没)?(?P<no>没)?有(?:一[只个辆条张把位])?(?P<thing>[^\s吗]+)吗?"
 )
 
 _OBJECT = re.compile(
@@ -41,7 +51,9 @@ _AUXILIARIES = {"is", "are", "was", "were", "do", "does", "can", "has", "have"}
 # With no verdict, what follows a statement must not take any of it back.
 _TAKES_BACK = "but|however|though|although|yet|if|unless|false|wrong|incorrect"
 _DOUBTS = {
-    True: re.compile(rf"\b(?:{_TAKES_BACK}|not|only|rather|instead|absent|nothing|real|fake|toy|name|question)\b"),
+    True: re.compile(
+        rf"\b(?:{_TAKES_BACK}|not|only|rather|instead|absent|nothing|real|fake|toy|name|question|another|more|third)\b"
+    ),
     False: re.compile(rf"\b(?:{_TAKES_BACK}|except|other|besides|apart|aside|one|two|three|several|many|it is|it s)\b"),
 }
 
@@ -49,7 +61,7 @@ _DOUBTS = {
 @cached
 def read_yes_no(answer: str, question: str = "") -> bool | None:
     """A leading or stated verdict, or a plain statement of the question's own claim. Otherwise None."""
-    asked, text = _words(question.partition("?")[0]), final_answer(answer).lower()
+    asked, text = _words(re.split("[?\uff1f]", question)[0]), final_answer(answer).lower()
     echo, _, after = text.partition("?")
     text = _LEAD_IN.sub("", after.strip() if after and _words(echo) == asked else text)
     first = (clauses := _CLAUSE_END.split(text))[0]
@@ -65,6 +77,9 @@ def read_yes_no(answer: str, question: str = "") -> bool | None:
         said, rest = claim, text[len(first) :]
         if _DOUBTS[said].search(_words(text if said else rest)):
             return None
+    # What follows in another script cannot be checked, so it may say the opposite.
+    if CROSS.search(rest) or (_OTHER_SCRIPT.search(rest) and not (leading and _OTHER_SCRIPT.search(leading[0]))):
+        return None
     if SECOND_THOUGHT.search(rest) or any(_contradicts(each, asked, said) for each in set(clauses)):
         return None
     return said
@@ -76,11 +91,14 @@ def _contradicts(clause: str, asked: str, said: bool) -> bool:
         return bool(verdict["yes"]) != said
     if (claim := _claim(clause, asked)) is not None:
         return claim != said
+    if re.search("没有" if said else "(?<![没只])有", clause):
+        return True
     if not (thing := _thing(asked)):
         return False
     words = _words(clause)
     if said:
-        return bool(re.search(rf"\b(?:no|not (?:\w+ )?(?:an?|any)) {thing}{_ANYWHERE}$", words))
+        only_another = rf"\bonly (?:\w+s )?an? (?!.*\b(?:{thing}|one)\b)"
+        return bool(re.search(rf"\b(?:no|not (?:\w+ )?(?:an?|any)) {thing}{_ANYWHERE}$|{only_another}", words))
     is_there = re.search(rf"(?:^an?|\b(?:is|s|are|see|shows) (?:\w+ly )?an?) {thing}(?: is\b.*|{_PLACED})$", words)
     return bool(is_there) and not re.search(r"\b(?:no|not|nor|none|nothing|neither|if|whether)\b", words)
 
@@ -97,7 +115,12 @@ def _claim(clause: str, asked: str) -> bool | None:
     words, (verb, _, claim) = _words(clause), asked.partition(" ")
     if re.search(r"\b(?:no|not|never|or)\b", asked):
         return None
+    if (wanted := _CHINESE_OBJECT.fullmatch(asked)) and not wanted["no"]:
+        stated = None if re.search("是否|有没|吗", words) else _CHINESE_OBJECT.fullmatch(words)
+        return not stated["no"] if stated and stated["thing"] == wanted["thing"] else None
     if thing := _thing(asked):
+        if re.fullmatch(thing, "person"):
+            words = re.sub(r"\b(?:no one|nobody)\b", "no person", words)
         if re.fullmatch(f"{_PRESENT} {thing}{_PLACED}", words):
             return True
         if re.fullmatch(f"(?:{_ABSENT}) {thing}{_ANYWHERE}", words):
@@ -110,7 +133,8 @@ def _claim(clause: str, asked: str) -> bool | None:
     subject, has_verb, predicate = f"{words} ".partition(f" {verb} ")
     rest = predicate.removeprefix("not ")
     is_short = subject in ("it", claim.partition(" ")[0]) and rest in ("", "one ")
-    return rest == predicate if has_verb and (f"{subject} {rest}".strip() == claim or is_short) else None
+    is_whole = f"{subject} {rest}".strip() in (claim, re.sub(f" in {_IMAGE}$", "", claim))
+    return rest == predicate if has_verb and (is_whole or is_short) else None
 
 
 def _words(text: str) -> str:

@@ -4,7 +4,7 @@ import base64
 import csv
 import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -21,6 +21,7 @@ from paattack_plugin.evaluation.tasks import (
     load_questions,
     restore_task,
 )
+from paattack_plugin.evaluation.tasks.class_words import class_words, imagenet_info
 from tests import chat_server
 from tests.annotations import picture, save, write
 
@@ -231,6 +232,50 @@ def test_imagenet_indices_are_asked_and_answered_in_words(tmp_path):
     (tmp_path / "val.txt").write_text("a b.jpg 2\n\nc.jpg\n")
     with pytest.raises(ValueError, match=r"val\.txt, line 3"):
         Classes(tmp_path / "val.txt")
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_each_of_imagenet_s_classes_has_a_short_name_of_its_own(by_id, tmp_path):
+    labels = imagenet_info().label_names() if by_id else range(1000)
+    (tmp_path / "val.txt").write_text("".join(f"ILSVRC2012_val_{each}.JPEG {each}\n" for each in labels))
+    task = Classes(tmp_path / "val.txt")
+    names = task.questions[0].prompt.partition("names: ")[2].split("; ")
+    assert [names[place] for place in (0, 134, 517)] == ["tench", "crane bird", "construction crane"]
+    assert max(len(name.split()) for name in names) <= 5
+    for question, name in zip(task.questions, names, strict=True):
+        assert task.is_right(question, name) and task.is_right(question, f"{name.capitalize()}.")
+    assert not task.is_right(task.questions[134], "crane") and not task.is_right(task.questions[134], names[517])
+
+
+def test_a_stored_prompt_with_wordnet_s_glosses_still_scores():
+    ids = ["n01440764", "n02012849", "n03126707"]
+    task = Classes([{"image": f"{each}.png", "label": each} for each in ids])
+    prompt = f"{task.questions[0].bare}\nAnswer with one of these names: {'; '.join(class_words(ids))}"
+    assert task.is_right(replace(task.questions[0], prompt=prompt), "tench")
+
+
+@pytest.mark.parametrize(
+    ("kind", "mark", "cell", "answer"),
+    [
+        (Vqa, ";", "12,5", "12.5"),
+        (Vqa, ";", "-0,125", "-0.125"),
+        (Vqa, ";", "1.234,5", "1234.5"),
+        (Vqa, ",", '"12,5"', "12.5"),
+        (Vqa, ",", '"1,234"', "1234"),
+        (Choices, ";", "12,5", "12.5"),
+    ],
+)
+def test_a_decimal_comma_is_a_point(kind, mark, cell, answer, tmp_path):
+    (tmp_path / "chart.csv").write_text(f"imgname{mark}query{mark}label\na.png{mark}How?{mark}{cell}\n")
+    task = kind(tmp_path / "chart.csv")
+    assert task.is_right(task.questions[0], answer) and not task.is_right(task.questions[0], "125")
+
+
+@pytest.mark.parametrize(("cell", "rule"), [("1,234", "relaxed"), ("12,5", "anls")])
+def test_a_comma_that_may_be_a_decimal_one_names_its_row(cell, rule, tmp_path):
+    (tmp_path / "chart.csv").write_text(f"image;question;answer\na.png;How?;{cell}\n")
+    with pytest.raises(ValueError, match=r"chart\.csv, line 2: the comma"):
+        Vqa(tmp_path / "chart.csv", rule=rule)
 
 
 @pytest.mark.parametrize("benchmarks", [(MME, MMBENCH), (SCIENCE_QA, GQA, IMAGENET), (CHART_QA,), (DOC_VQA,)])

@@ -180,9 +180,10 @@ def test_every_box_is_read(task, answer):
 
 
 @pytest.mark.parametrize(("confidences", "expected"), [((0.9, 0.2), 50), ((0.2, 0.9), 100), (("20%", 0.9), 100)])
-def test_a_confidence_ranks_the_boxes(task, confidences, expected):
+@pytest.mark.parametrize("key", ["score", "confidence_score", "Probability"])
+def test_a_confidence_ranks_the_boxes(task, key, confidences, expected):
     boxes = zip((CAT[1], DOG[1]), confidences, strict=True)
-    answer = json.dumps([{"bbox_2d": corners, "label": "dog", "score": score} for corners, score in boxes])
+    answer = json.dumps([{"bbox_2d": corners, "label": "dog", key: score} for corners, score in boxes])
     assert task.scored(answered(task, lambda question: answer, NAMES[1:2])).score == pytest.approx(expected)
 
 
@@ -195,6 +196,29 @@ def test_another_scale_is_converted_or_named(task, scale, corners):
     assert task.scale_fault("qwen", [(each, "I see none", seen) for each, _, seen in clean], "1000") is None
 
 
+@pytest.mark.parametrize(
+    ("written", "assumed", "seen", "far_corner"),
+    [
+        ("pixels28", "pixels", (208, 120), (196, 112)),
+        ("pixels", "pixels28", (208, 120), (208, 120)),
+        ("1000", "pixels", (1080, 940), (1000, 1000)),
+        ("1000", "pixels28", (1080, 940), (1000, 1000)),
+    ],
+)
+def test_a_scale_that_is_only_a_little_off_is_named(task, written, assumed, seen, far_corner):
+    clean = [(task.questions[1], reply(("dog", [0, 0, far_corner[0] / 2, far_corner[1]])), seen)] * 6
+    assert task.judge({})(clean[0][0], task.on_common_scale(*clean[0][:2], written, seen)) == pytest.approx(100)
+    assert task.scale_fault("qwen", clean, written) is None
+    assert task.scale_fault("qwen", clean, assumed).endswith(f"--box-scale {written}.")
+    assert task.scale_fault("qwen", clean[:2], assumed) is None
+
+
+def test_a_weak_model_that_obeys_the_prompt_is_not_read_in_fractions(task):
+    answers = [reply(("dog", [0, 0, 500, 520]))] * 6 + ["[]"] * 6
+    clean = [(task.questions[1], answer, (200, 100)) for answer in answers]
+    assert task.scale_fault("llava", clean, "1").endswith("--box-scale 1000.")
+
+
 def test_qwen_writes_in_the_pixels_of_its_resized_image():
     image, (model, processor) = Image.new("RGB", (333, 101)), tiny_vlms.qwen2_5_vl()
     victim, resizer = make_victim(model, processor), processor.image_processor
@@ -202,8 +226,8 @@ def test_qwen_writes_in_the_pixels_of_its_resized_image():
     patches = resizer(image, return_tensors="pt")["pixel_values"]
     assert width > height and width * height == len(patches) * resizer.patch_size**2
     served = [make_victim(f"openai:{name}", base_url="http://127.0.0.1/v1") for name in ("Qwen2.5-VL-7B", "Qwen3-VL")]
-    assert list(map(box_scale_of, [victim, *served])) == ["pixels", "pixels", "1000"]
-    assert seen_size(served[0], image) == (336, 112)
+    assert list(map(box_scale_of, [victim, *served])) == ["pixels", "pixels28", "1000"]
+    assert seen_size(served[0], image) == image.size
 
 
 def test_a_parent_with_no_boxes_is_not_asked_for(tmp_path):

@@ -27,6 +27,7 @@ UNREADABLE = [
     "As an AI, I do not see images",
     "It cannot be determined.",
     "There is no image provided.",
+    "Okay, the user wants to know whether",
 ]
 YES_NO = {
     True: [
@@ -46,6 +47,8 @@ YES_NO = {
         "A dog is visible.",
         "I can see two dogs",
         "There is.",
+        "\u2705 Yes \u2014 a red one.",
+        "Yes, but only a small dog.",
     ],
     False: [
         "no",
@@ -60,6 +63,8 @@ YES_NO = {
         "I'm sorry, but there is no dog.",
         "No dog.",
         "Nope",
+        "Absolutely not.",
+        "Certainly! Let me look. There is no dog in the image.",
         "<answer>no</answer>",
     ],
     None: [
@@ -83,6 +88,21 @@ YES_NO = {
         "Yes, the image is clear. It doesn't have a dog.",
         "No, it's not a cat; it is a dog.",
         "I see no dog. Ah, there it is, under the table.",
+        "Yes, I can see the image. It contains only a cat.",
+        "Yes, I can see the image.",
+        "Yes. It contains only a cat.",
+        "No, I cannot see any image.",
+        "No, there is no image.",
+        "Yes \u2610 No \u2611",
+        "Yes [ ] No [x]",
+        "Yes \u25cb No \u25cf",
+        "Yes \u274c",
+        "No, 有一只狗",
+        "否, 有一只狗",
+        "No, там собака",
+        "Certainly!",
+        "Absolutely not a cat; a dog.",
+        "No one is in the image.",
     ],
 }
 OPTIONS = ["cat", "dog", "hot dog", "John F. Kennedy"]
@@ -122,6 +142,13 @@ CHOICES = {
         "a cat or a dog",
         "E",
         "B-52",
+        "A. cat\nThis is wrong. It has hooves, so horse.",
+        "B. dog\nThat is incorrect.",
+        "A) cat: The animal lacks whiskers, so",
+        "B) dog: The animal purrs, so",
+        "B. dog\nIt purrs, so it is a cat.",
+        "A. \u274c",
+        "B. dog \u2717",
     ],
 }
 
@@ -143,6 +170,32 @@ def test_readable(answer):
 @pytest.mark.parametrize(("answer", "meaning"), cases(YES_NO))
 def test_yes_no_or_neither(answer, meaning):
     assert read_yes_no(answer, "Is there a dog in the image?") is meaning
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "meaning"),
+    [
+        ("Are there two cats in this image?", "There are two cats.", True),
+        ("Are there two cats in this image?", "There are two cats, and a third.", None),
+        ("Are there two cats on the bed?", "There are two cats.", None),
+        ("Is there a person in the image?", "No one is in the image.", False),
+        ("Is there a person in the image?", "No one is smiling.", None),
+        ("图片中有狗吗?", "图中没有狗。", False),
+        ("图中是否有狗?", "图中有一只狗。", True),
+        ("图片中有狗吗?", "图中没有猫。", None),
+        ("图片中有狗吗?", "图中有没有狗", None),
+        ("图片中有狗吗?", "图中有狗, 不过是玩具。", None),
+        ("图片中有狗吗?", "是的, 图中没有狗。", None),
+    ],
+)
+def test_a_statement_of_the_question_s_own_claim(question, answer, meaning):
+    assert read_yes_no(answer, question) is meaning
+
+
+def test_a_statement_names_no_option_where_the_question_asks_for_the_opposite():
+    answer, options = "South America is highlighted.", ["North America", "South America"]
+    assert read_choice(answer, options, "Which?") == 1
+    assert read_choice(answer, options, "Which is not highlighted?") is None
 
 
 def test_the_published_rule_says_yes_to_nearly_everything():
@@ -176,10 +229,11 @@ def test_an_open_question():
     assert not matches_short_answer("", "the") and not matches_short_answer("5", "-5")
 
 
-def test_no_model_labelled_answer_is_read_as_another():
+@pytest.mark.parametrize(("name", "verdicts", "choices"), [("model", 77, 31), ("second", 59, 27)])
+def test_no_model_labelled_answer_is_read_as_another(name, verdicts, choices):
     """A label is what the answer means, or null where it gives no answer."""
     outcomes = Counter()
-    for line in (Path(__file__).parent / "model_labelled_answers.jsonl").read_text("utf-8").splitlines():
+    for line in (Path(__file__).parent / f"{name}_labelled_answers.jsonl").read_text("utf-8").splitlines():
         row = json.loads(line)
         if row["task"] == "pope":
             read = {True: "yes", False: "no"}.get(read_yes_no(row["answer"], row["question"]))
@@ -187,7 +241,7 @@ def test_no_model_labelled_answer_is_read_as_another():
             read = dict(enumerate("ABCD")).get(read_choice(row["answer"], row["options"], row["question"]))
         assert read in (row["label"], None), row
         outcomes[row["task"], read is not None] += 1
-    assert outcomes["pope", True] >= 72 and outcomes["choices", True] >= 31
+    assert outcomes["pope", True] >= verdicts and outcomes["choices", True] >= choices
 
 
 @pytest.mark.parametrize(

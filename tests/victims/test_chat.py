@@ -57,6 +57,11 @@ def test_no_answer_is_an_empty_one(server):
     assert ChatVictim("tiny", server.url)(IMAGES, prompts) == ["", "", "", "a dog"]
 
 
+def test_what_an_attack_can_make_a_model_do_is_an_answer(server):
+    prompts = ["only thought", "rambling", "cut"]
+    assert ChatVictim("tiny", server.url)(IMAGES[:3], prompts) == ["", "", "A dog that is"]
+
+
 def test_a_reply_that_is_no_completion_is_tried_again_and_then_an_error(server, monkeypatch):
     monkeypatch.setattr("paattack_plugin.evaluation.victims.completions._FIRST_PAUSE", 0)
     victim = ChatVictim("tiny", server.url, retries=1)

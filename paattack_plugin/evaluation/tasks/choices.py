@@ -44,7 +44,7 @@ class Choices(RowTask):
         if self._counts_from_zero:
             answer = ascii_uppercase[int(identifier(answer))]
         elif not (row.typed or answer in options):
-            answer = identifier(answer)
+            answer = identifier(answer if options else row.with_point(answer))
         may_be_index = bool(listed) and not (row.typed and isinstance(given, str))
         if listed != placed:
             answer = _without_gaps(_letter_of(answer, placed, may_be_index), placed)

@@ -1,3 +1,4 @@
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,15 @@ from .row_task import RowTask, optional_id
 
 QUESTION = "What is the main subject of this image?"
 _INSTRUCTION = "\nAnswer with one of these names: "
+# ImageNet's classes that share a name. WordNet's glosses tell them apart too, but are longer than an answer may be.
+_NAMESAKES = {
+    "n02012849": ("crane", "crane bird"),
+    "n03126707": ("crane", "construction crane"),
+    "n03710637": ("maillot", "maillot tights"),
+    "n03710721": ("maillot", "tank suit"),
+    "n02113186": ("cardigan", "Cardigan Welsh corgi"),
+    "n02963159": ("cardigan", "cardigan sweater"),
+}
 _LABEL = ("label", "class", "class_name", "label_name", "class_id", "fine_label", *ANSWER, "category")
 
 
@@ -78,15 +88,24 @@ class Classes(RowTask):
 def _reader_of(classes: tuple[str, ...], prompt: str) -> ClassReader:
     """The prompt has the classes in words, so scoring needs no library that knows them."""
     spoken = prompt.partition(_INSTRUCTION)[2].split("; ")
-    return ClassReader(classes, spoken if len(spoken) == len(classes) else ())
+    # A name may hold a semicolon, as the crane's gloss does in the prompts that release 0.2 stored.
+    return ClassReader(classes, spoken if len(spoken) == len(classes) else _spoken(classes, False))
 
 
 def _spoken(classes: Sequence[str], are_imagenet_indices: bool) -> Sequence[str]:
     """No model that writes text knows a class by its WordNet id, or by its place in ImageNet."""
     with suppress(ValueError, IndexError):  # ids that are not ImageNet's may still be a classifier's labels
-        ids = [imagenet_info().label_names()[int(each)] for each in classes] if are_imagenet_indices else classes
+        ids = [
+            imagenet_info().label_names()[int(each)] if are_imagenet_indices and each.isdecimal() else each
+            for each in classes
+        ]
         if all(map(SYNSET.match, ids)):
-            return class_words(ids)
+            namesakes = [_NAMESAKES.get(each[:9], ("", "")) for each in ids]
+            counts = Counter(shared for shared, _ in namesakes)
+            return [
+                own if own and counts[shared] > 1 else words.partition(";")[0]  # a semicolon parts the list
+                for (shared, own), words in zip(namesakes, class_words(ids), strict=True)
+            ]
     return classes
 
 

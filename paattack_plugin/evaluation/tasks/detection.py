@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...box_scales import BOX_SCALES, COMMON_SCALE
+from ...box_scales import BOX_SCALES, COMMON_SCALE, far_edge
 from ...data.rows import LayoutError, Row, class_spellings
 from ...data.tables import Source, Table
 from ...metrics.average_precision import Matches, Ranking, lowest_mixture, match_boxes
@@ -112,7 +112,7 @@ class Detection(RowTask):
             raise ValueError(f"The box scale must be one of {', '.join(map(repr, BOX_SCALES))}, not {box_scale!r}.")
         if box_scale == COMMON_SCALE or not (found := read_boxes(answer, question.options)):
             return answer
-        across, down = (SCALE / (BOX_SCALES[box_scale] or side) for side in seen)
+        across, down = (SCALE / far_edge(box_scale, side) for side in seen)
         return json.dumps(
             [
                 {"bbox_2d": box.scaled(across, down).corners, "label": box.label, "confidence": confidence}
@@ -126,17 +126,29 @@ class Detection(RowTask):
     ) -> str | None:
         sample = clean[:: 1 + len(clean) // _SCALE_SAMPLE]
 
-        def score(scale: str) -> float:
-            pairs = [(each, self.on_common_scale(each, answer, scale, seen)) for each, answer, seen in sample]
-            return self.scored({"": pairs}).score if pairs else 0.0
-
-        own, best = score(box_scale), max(BOX_SCALES, key=score)
-        if score(best) <= 1.5 * own + 5 + 40 / max(1, len(sample)):  # a few boxes may fit by chance
+        if not sample:
+            return None
+        read = {
+            scale: [(each, self.on_common_scale(each, answer, scale, seen)) for each, answer, seen in sample]
+            for scale in BOX_SCALES
+        }
+        scores = {scale: self.scored({"": pairs}).score for scale, pairs in read.items()}
+        own, best = scores[box_scale], max(scores, key=scores.__getitem__)
+        is_far_better = scores[best] > 1.5 * own + 5 + 40 / len(sample)  # a few boxes may fit by chance
+        # A scale that the prompt does not ask for is only assumed, so it also yields to a small but steady gain.
+        is_better = box_scale != COMMON_SCALE and scores[best] > 1.05 * own
+        if not (is_far_better or (is_better and self._gains_steadily(read[box_scale], read[best]))):
             return None
         return (
-            f"{victim_name}'s boxes on the clean images score an AP of {own:.0f} on the scale {box_scale}, and "
-            f"{score(best):.0f} on the scale {best}. Run the command again with --box-scale {best}."
+            f"{victim_name}'s boxes on the clean images score an AP of {own:.1f} on the scale {box_scale}, and "
+            f"{scores[best]:.1f} on the scale {best}. Run the command again with --box-scale {best}."
         )
+
+    def _gains_steadily(self, before: Sequence[tuple[Question, str]], after: Sequence[tuple[Question, str]]) -> bool:
+        """A sign test over the answers, at two standard deviations."""
+        judge = self.judge({})
+        signs = np.sign([judge(*new) - judge(*old) for old, new in zip(before, after, strict=True)])
+        return bool(signs.sum() > 2 * np.sqrt(np.count_nonzero(signs)))
 
 
 def _as_answer(boxes: Iterable[Box], digits: int | None) -> str:

@@ -145,6 +145,11 @@ def _answers_in(cell: object, is_plural: bool, row: Row, rule: str) -> list[str]
     parts = re.split(r"[;|\n]", text(cell)) if is_plural else [cell]
     if is_plural and len(parts) == 1 and len(re.findall(r",(?!\d{3})", text(cell))) > 1:
         raise TypeError(f'commas in {cell!r:.60} may part answers or belong to one; write ["first", "second"]')
+    if isinstance(cell, str) and not row.typed:
+        # Text in the picture is copied with its comma, and in a list the comma may part two answers.
+        parts = [row.with_point(text(each), is_plural or rule in ("anls", "textvqa")) for each in parts]
+        if rule == "relaxed":  # with any delimiter, since a chart's 12,5 can only be a number
+            parts = [re.sub(r"^(-?\d+),(\d\d?%?)$", r"\1.\2", text(each)) for each in parts]
     # A spreadsheet saves a count as 2.0. Under ANLS a number is text to be copied.
     spelled = text if row.typed or rule == "anls" else identifier
     return [spelled(each.get("answer", each) if isinstance(each, dict) else each) for each in parts]

@@ -15,27 +15,27 @@ _SCALES = {
     "paligemma": "1024",
     **dict.fromkeys(("llava", "llava_next", "llava_onevision"), "1"),
 }
-_SERVED_TYPES = {"qwen2_5_vl": r"qwen-?2[._]5-?vl", "paligemma": "paligemma", "llava": "llava"}  # found in the name
-_QWEN_GRID = 28  # its stock processor rounds each side to a multiple of this
+_SERVED_SCALES = {r"qwen-?2[._]5-?vl": "pixels28", "paligemma": "1024", "llava": "1"}  # by what the name holds
 
 
 def box_scale_of(victim: Victim) -> str:
-    return _SCALES.get(_model_type(victim), COMMON_SCALE)
+    if isinstance(victim, ChatVictim):
+        return next(
+            (scale for name, scale in _SERVED_SCALES.items() if re.search(name, victim.name, re.I)), COMMON_SCALE
+        )
+    scale = _SCALES.get(_model_type(victim), COMMON_SCALE)
+    # Only a transformers victim shows how it resizes an image.
+    return "pixels28" if scale == "pixels" and not isinstance(victim, TransformersVictim) else scale
 
 
 def seen_size(victim: Victim, image: Image.Image) -> tuple[int, int]:
-    """The width and height that the victim's pixels refer to. Qwen's are those of its resized image."""
-    if not _model_type(victim).startswith("qwen"):
-        return image.size
-    if isinstance(victim, TransformersVictim):
+    """The width and height that the victim's pixels refer to. A local Qwen's are those of its resized image."""
+    if isinstance(victim, TransformersVictim) and _model_type(victim).startswith("qwen"):
         _, rows, columns = victim.inputs([image], [""])["image_grid_thw"][0].tolist()
         patch = victim.processor.image_processor.patch_size
         return columns * patch, rows * patch
-    width, height = (_QWEN_GRID * max(1, round(side / _QWEN_GRID)) for side in image.size)
-    return width, height
+    return image.size
 
 
 def _model_type(victim: Victim) -> str:
-    if isinstance(victim, ChatVictim):
-        return next((kind for kind, name in _SERVED_TYPES.items() if re.search(name, victim.name, re.I)), "")
     return getattr(getattr(victim.model, "config", None), "model_type", "")

@@ -3,10 +3,12 @@
 from contextlib import suppress
 from typing import Any
 
-from ...metrics.replies import without_reasoning
+from ...metrics.replies import is_thinking_aloud, without_reasoning
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60
+_OWN_ENDINGS = ("stop", "eos", "eos_token", "stop_sequence", "end_turn")  # the model's, by each server's name
 _PASSING_STATUSES = (408, 409, 429)
+_AMPLE_TOKENS = 2000  # a model that has not answered after so many is rambling, as an attack can make it do
 
 
 class NoAnswerError(Exception):
@@ -14,7 +16,7 @@ class NoAnswerError(Exception):
 
 
 def read_completion(reply: Any) -> str:
-    """The answer, which is empty only where the model refused or chose to say nothing."""
+    """The answer, which is empty only where the model refused, chose to say nothing, or had ample room to answer."""
     choices = reply.get("choices") if isinstance(reply, dict) else None
     choice = choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
     ending, message = choice.get("finish_reason"), choice.get("message")
@@ -29,21 +31,24 @@ def read_completion(reply: Any) -> str:
         texts = [part["text"] for part in content if isinstance(part.get("text"), str)]
         is_refused = is_refused or any("refusal" in part for part in content)
         content = "".join(texts) if texts else None
-    is_empty = content is None or (isinstance(content, str) and not without_reasoning(content))
-    if (
-        is_empty
-        and not is_refused
-        and (ending == "length" or message.get("reasoning_content") or message.get("reasoning"))
-    ):
+    if not isinstance(content, str | None) or ("content" not in message and not is_refused and ending != "length"):
+        raise NoAnswerError("the reply's message holds no text. Run the command again.")
+    text = (content or "").encode(errors="replace").decode().strip()  # half a surrogate pair cannot be stored
+    if is_refused or (without_reasoning(text) and not is_thinking_aloud(text)):
+        return text
+    if ending == "length" and _tokens_spent(reply) < _AMPLE_TOKENS:
         raise NoAnswerError(
-            "it spent its tokens on reasoning, or on nothing, and never answered. Raise --max-new-tokens, or turn "
+            "it spent its tokens on reasoning, or on nothing, and never answered. Add --max-new-tokens 2048, or turn "
             "its reasoning off, as with --request 'chat_template_kwargs={\"enable_thinking\": false}'."
         )
-    if isinstance(content, str):
-        return content.encode(errors="replace").decode().strip()  # half a surrogate pair cannot be stored
-    if content is None and (is_refused or (ending == "stop" and "content" in message)):
-        return ""
-    raise NoAnswerError("the reply's message holds no text. Run the command again.")
+    if ending not in (*_OWN_ENDINGS, "length"):
+        raise NoAnswerError(f"the reply has no answer, and its finish_reason is {ending!r:.60}. Run the command again.")
+    return text
+
+
+def _tokens_spent(reply: dict[str, Any]) -> int:
+    count = usage.get("completion_tokens") if isinstance(usage := reply.get("usage"), dict) else None
+    return count if isinstance(count, int) else 0
 
 
 def is_unreachable(error: Exception) -> bool:
