@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..encoders import Encoder, Session
 from ..execution.precision import resolved_precision, tuned_pass
 from ..execution.soundness import check_gradients_pass
+from ..execution.turns import take_turn
 from ..goals import Goal
 from ..optimization import ApgdRule, Objective
 from ..photos import Photos
@@ -47,6 +48,7 @@ class WhiteBoxAPGD(EncoderAttack):
     def borrowing(self, encoder: Encoder) -> Iterator[Session]:
         if self.compile:
             raise ValueError("compile covers a vision encoder's blocks, not the whole model that APGD runs.")
+        take_turn(encoder.model)
         # A 16-bit model runs as it is: it is too large to cast. In fp16, an fp32 model's gradient would underflow.
         is_fp32 = all(weight.dtype == torch.float32 for weight in encoder.tower.stem.parameters())
         in_bf16 = is_fp32 and resolved_precision(self.precision, encoder.device) == "bf16"

@@ -4,7 +4,7 @@ import argparse
 
 from ..files import printable
 from ..options import ATTACK_NAMES, METHODS, expand
-from . import options
+from . import loading, options
 
 
 def _reason_for_evaluate(attack: str) -> str | None:
@@ -31,6 +31,7 @@ def check(arguments: argparse.Namespace) -> None:
     if reason := _reason_for_evaluate(arguments.attack):
         raise ValueError(f"--attack {arguments.attack} {reason}; run it with `paattack evaluate`.")
     options.check_folder(arguments.images)
+    loading.check_loading_flags(arguments)
     options.check_attack_flags(arguments, [arguments.attack])
 
 
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         sources = {name: images / name for name in source_names(images, out, OUTPUTS)}
         shards.on_leader(lambda: clean_sizes(sources, arguments.keep_size, arguments.max_side))
         prototypes = options.read_prototypes(arguments, [arguments.attack])
-        model = options.load_models(arguments, [arguments.model], vision_only=True)[arguments.model]
+        model = loading.load_models(arguments)[arguments.model]
         encoder = options.make_encoder(arguments, model, prototypes, may_answer=False, defence=arguments.defence)
         failed = attack_files(
             make_attack(arguments.attack, encoder, prototypes, eps=arguments.eps, **options.attack_options(arguments)),

@@ -6,6 +6,7 @@ from pathlib import Path
 MODEL = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 EPS = 4 / 255
 UNTILED = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+CPU_PROTOTYPES, GPU_PROTOTYPES = (4, 16), (20, 200)  # how many, and from how many images
 _LONGEST_SIDE = 1024
 _TITLES = {"clean": "Clean", "noise": "Random noise", "adversarial": "PA-Attack"}
 
@@ -44,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     photo.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     clean = to_tensor(photo)
 
-    k, count = (4, 16) if device.type == "cpu" else (20, 200)
+    k, count = CPU_PROTOTYPES if device.type == "cpu" else GPU_PROTOTYPES
     prototypes = Prototypes.synthetic(encoder, k, count, progress=True)
     attack = PAAttack.fast(encoder, prototypes, eps=EPS, seed=0, progress=True)
     print(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..goals import Goal
 from ..options import ATTACK_NAMES, METHODS, expand
-from . import options, report, served_flags
+from . import loading, options, report, served_flags
 from .served_flags import SERVED
 from .task_flags import TASK_FLAGS, add_task_arguments, check_task_flags, read_tasks
 
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="as --model, or openai:NAME for a served one; repeatable (default: --model)",
     )
     add("--limit", type=options.count, metavar="N", help="a seeded sample of N images a task")
-    add("--answer-batch-size", type=options.count, default=8, help="prompts decoded together (default: 8)")
+    add("--answer-batch-size", type=options.count, help="prompts decoded together (default: to suit the device)")
     report.add_gate(parser)
     served_flags.add_arguments(parser)
     add_task_arguments(parser)
@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def check(arguments: argparse.Namespace) -> None:
     check_task_flags(arguments)
     attacks, victims = _attacks(arguments), _victims(arguments)
+    loading.check_loading_flags(arguments, victims)
     options.check_attack_flags(arguments, attacks)
     if arguments.model not in victims and (white_box := [name for name in attacks if METHODS[name].goal.is_white_box]):
         raise ValueError(
@@ -107,9 +108,7 @@ def _load(arguments: argparse.Namespace, prototypes: Prototypes | None) -> tuple
 
     names = _victims(arguments)
     served = {name: served_flags.make_victim(arguments, name) for name in names if name.startswith(SERVED)}
-    models = options.load_models(arguments, [name for name in names if name not in served])
-    if arguments.model not in models:
-        models |= options.load_models(arguments, [arguments.model], vision_only=True)
+    models = loading.load_models(arguments, [name for name in names if name not in served])
     encoder = options.make_encoder(arguments, models[arguments.model], prototypes, may_answer=arguments.model in names)
     processors = {arguments.model: encoder.processor}  # with the --processor settings
     return encoder, {name: served.get(name) or make_victim(models[name], processors.get(name)) for name in names}

@@ -13,6 +13,7 @@ from ..defence_names import DEFENCE_EXAMPLES, parse_defence_name
 from ..goals import Goal
 from ..options import METHODS, OPTIONS, RUN_OPTIONS, checked_model_name, expand, ignored_options, needs_prototypes
 from ..parsing import parse_budget, parse_count, parse_processor_setting
+from .loading import add_loading_arguments
 
 if TYPE_CHECKING:
     from torch import nn
@@ -92,7 +93,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, images_optional: bool =
     )
     add_processor_argument(add)
     add("--feature-layer", type=int, help="an index into hidden_states (default: what the model reads)")
-    add("--device", help="default: a GPU if there is one")
+    add_loading_arguments(add)
     _add_options(add, RUN_OPTIONS)
     parser.set_defaults(precision="auto", seed=0)
     parser.add_argument("--figures", action="store_true", help="also draw the run's figures")
@@ -163,7 +164,9 @@ def attack_options(arguments: argparse.Namespace) -> dict[str, Any]:
         given["target"] = read_image(given["target"])
     if "surrogates" in given:
         device = shards.choose_device(arguments.device)
-        given["surrogates"] = [load_model(name, device, vision_only=True) for name in given["surrogates"]]
+        given["surrogates"] = [
+            load_model(name, device, vision_only=True, dtype=arguments.dtype) for name in given["surrogates"]
+        ]
     return given
 
 
@@ -181,20 +184,6 @@ def read_prototypes(arguments: argparse.Namespace, attacks: Sequence[str]) -> Pr
 def attacked_model_name(arguments: argparse.Namespace) -> str:
     """As tables and records show it."""
     return " + ".join(filter(None, [arguments.model, arguments.victim_encoder]))
-
-
-def load_models(arguments: argparse.Namespace, names: Sequence[str], vision_only: bool = False) -> dict[str, nn.Module]:
-    """Each once, with any --victim-encoder in its tower."""
-    from ..encoders import load_model
-    from ..encoders.visual_weights import load_visual_weights, read_visual_weights
-    from ..runs import shards
-
-    device = shards.choose_device(arguments.device)
-    weights = arguments.victim_encoder and read_visual_weights(arguments.victim_encoder)
-    models = {name: load_model(name, device, vision_only) for name in dict.fromkeys(names)}
-    for model in models.values() if arguments.victim_encoder else ():
-        load_visual_weights(model, weights)
-    return models
 
 
 def make_encoder(

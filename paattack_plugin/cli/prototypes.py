@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ..files import printable
-from . import options
+from . import loading, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check(arguments: argparse.Namespace) -> None:
     options.check_folder(arguments.images)
+    loading.check_loading_flags(arguments)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -39,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         kept = None if arguments.overwrite else prototypes
         if kept is not None:
             check_recipe(out, kept, recipe)
-        model = options.load_models(arguments, [arguments.model], vision_only=True)[arguments.model]
+        model = loading.load_models(arguments)[arguments.model]
         encoder = options.make_encoder(arguments, model, may_answer=False)
         if kept is not None:
             failed = shards.on_leader(lambda: check_same(out, kept, encoder, images, names))

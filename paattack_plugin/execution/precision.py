@@ -41,12 +41,22 @@ def _cpu_has_bf16() -> bool:
 
 def tokens_per_batch(device: torch.device) -> int:
     """Enough rows to keep the matrix products busy; on a CPU, few enough to stay in the cache."""
-    return _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cpu"])
+    return _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cuda"])
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
     """MPS has no class of its own for it."""
     return isinstance(error, torch.OutOfMemoryError) or str(error).startswith("MPS backend out of memory")
+
+
+def free_memory(device: torch.device) -> int | None:
+    """The bytes that this process can still take; None for the CPU, and for a device that does not say."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    backend = torch.get_device_module(device)
+    if not hasattr(backend, "mem_get_info"):
+        return None
+    return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)
 
 
 def weight_casts(modules: Iterable[nn.Module], blocks: Sequence[nn.Module], dtype: torch.dtype) -> Casts:

@@ -101,10 +101,11 @@ def choose_device(name: str | None) -> "torch.device":
     """By default a GPU if there is one, a different one for each process on a machine."""
     import torch
 
-    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    gpus = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    device = torch.device(name or next(filter(gpus.get, gpus), "cpu"))
+    if not gpus.get(device.type, True):
+        raise ValueError(f"The device {name} is not available; use --device cpu.")
     if device.type == "cuda":
-        if not torch.cuda.is_available():
-            raise ValueError(f"The device {name} is not available; use --device cpu.")
         if device.index is None:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         torch.cuda.set_device(device)

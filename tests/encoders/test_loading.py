@@ -6,12 +6,14 @@ import safetensors.torch
 import torch
 
 from paattack_plugin import Encoder, load_model, load_processor
+from paattack_plugin.cli import main
 from paattack_plugin.encoders import Session
 from paattack_plugin.encoders.identity import fingerprint
 from paattack_plugin.encoders.loading import with_trained_activation
 from paattack_plugin.encoders.visual_weights import VisualWeights, load_visual_weights, read_visual_weights
 from paattack_plugin.evaluation import TransformersVictim
 from paattack_plugin.migrations.fingerprints import in_todays_form
+from paattack_plugin.runs.shards import choose_device
 from tests import tiny, tiny_vlms
 
 
@@ -127,6 +129,36 @@ def test_only_the_vision_side_goes_to_the_device(family, tmp_path):
     model = load_model(tiny_vlms.save(family, tmp_path), "meta", vision_only=True)
     moved = {name for name, weight in model.named_parameters() if weight.is_meta}
     assert moved == {name for name, _ in model.named_parameters() if "vision_" in name or "visual" in name}
+
+
+def test_a_model_is_loaded_in_the_type_that_is_asked_for(tmp_path):
+    tiny.clip().half().save_pretrained(tmp_path)
+    kinds = {None: torch.float32, "auto": torch.float16, "bf16": torch.bfloat16, torch.float16: torch.float16}
+    assert {dtype: load_model(f"hf:{tmp_path}", dtype=dtype).dtype for dtype in kinds} == kinds
+    with pytest.raises(ValueError, match="dtype"):
+        load_model(f"hf:{tmp_path}", dtype="int8")
+
+
+def test_a_device_map_places_a_transformers_model_and_no_other(llava_name, tmp_path, capsys):
+    places = {"model.vision_tower": "cpu", "model.multi_modal_projector": "cpu", "model.language_model": "disk"}
+    places["lm_head"] = "disk"
+    model = load_model(llava_name, device_map=places)
+    assert model.lm_head.weight.is_meta and Encoder(model).device.type == "cpu"
+    with pytest.raises(ValueError, match="only hf: models"):
+        load_model("timm:vit_tiny_patch16_224", device_map="auto")
+    command = ["attack", str(tiny.write_images(tmp_path / "in", ["a.png"])), "--attack", "veattack", "--steps", "1"]
+    command += ["--out", str(tmp_path / "out"), "--device-map"]
+    assert main([*command, "auto", "--model", "timm:vit_tiny_patch16_224"]) == 2
+    assert main([*command, '{"model": "disk", "lm_head": "cpu"}', "--model", llava_name]) == 2
+    assert "weights are offloaded" in capsys.readouterr().err
+    assert main([*command, json.dumps(places), "--model", llava_name]) == 0
+
+
+@pytest.mark.parametrize(("has_mps", "chosen"), [(True, "mps"), (False, "cpu")])
+def test_mps_is_chosen_where_there_is_no_cuda(has_mps, chosen, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: has_mps)
+    assert choose_device(None).type == chosen
 
 
 def test_the_fingerprint_is_the_same_in_every_dtype_and_changes_with_training(vit):

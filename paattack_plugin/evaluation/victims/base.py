@@ -11,10 +11,13 @@ from torch import Tensor, nn
 
 from ...encoders import Encoder
 from ...execution.borrowing import borrowed
+from ...execution.turns import device_in_turn, take_turn
 from ..tasks import Question
 from .white_box import check_loss_follows_answers
 
 VictimFunction = Callable[[list[Image.Image], list[str]], Sequence[str]]
+USUAL_BATCH = 8
+LARGEST_BATCH = 128  # past this a GPU gains little
 _held_models: set[nn.Module] = set()
 
 
@@ -65,6 +68,10 @@ class Victim(ABC):
         """The victim to ask about files made against `encoder`. Raises if it would misread `photo`, one of them."""
         return self
 
+    def prompts_at_once(self, image: Image.Image, question: Question, max_new_tokens: int) -> int:
+        """How many such prompts make a batch, where the user has not said."""
+        return USUAL_BATCH
+
     def caching_images(self) -> AbstractContextManager[None]:
         """A block that asks about a few images, in which the work done for each may be kept."""
         return nullcontext()
@@ -74,6 +81,7 @@ class Victim(ABC):
         """Borrows the model, unless an outer block has. One block around many calls saves a copy for each."""
         with ExitStack() as stack:
             if isinstance(self.model, nn.Module) and self.model not in _held_models:
+                take_turn(self.model)
                 stack.enter_context(borrowed(self.model))
                 _held_models.add(self.model)
                 stack.callback(_held_models.remove, self.model)
@@ -117,4 +125,6 @@ def placement(model: Any) -> tuple[torch.device, torch.dtype]:
     """Where inputs go, and their dtype. Where accelerate holds the weights, it moves the inputs on."""
     weights = model.parameters if isinstance(model, nn.Module) else tuple
     device = next((weight.device for weight in weights() if not weight.is_meta), torch.device("cpu"))
+    if isinstance(model, nn.Module):
+        device = device_in_turn(model) or device
     return device, next((weight.dtype for weight in weights() if weight.is_floating_point()), torch.float32)
