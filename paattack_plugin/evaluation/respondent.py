@@ -12,7 +12,7 @@ from ..files import name_hash
 from ..images import open_image
 from .store import Answer, ImageFile, QuestionSet, Store, VictimEntry, answer_key
 from .tasks import Detection, Question, Task
-from .victims import ChatVictim, Victim
+from .victims import ChatVictim, TransformersVictim, Victim
 from .victims.box_scales import box_scale_of, seen_size
 
 _KEY_SCHEME = "v2"  # changes with what a victim's key covers
@@ -59,6 +59,7 @@ class Respondent:
         self.name, self.store = name, store
         self.defence: Defence | None = encoder.defence
         self.draws_itself = False
+        self.prompts_that_fit: int | None = None  # known once memory has run out
         for probe in probes:
             self.victim = victim = victim.checked_against(encoder, keep_size, self.open(probe))
             self.draws_itself |= self._probe(probe) and not isinstance(victim, ChatVictim)  # whose pauses are random
@@ -111,9 +112,10 @@ class Respondent:
         ]
 
     def _texts(self, requests: Sequence[Request], images: Sequence[Image.Image]) -> Sequence[str]:
-        # Copies, as a picture has other prompts too, and a victim may resize it in place.
+        if type(self.victim) is not TransformersVictim:  # a picture has other prompts too, and may be resized in place
+            images = [image.copy() for image in images]
         questions = [request.question for request in requests]
-        texts = self.victim.answer([image.copy() for image in images], questions, requests[0].max_new_tokens)
+        texts = self.victim.answer(list(images), questions, requests[0].max_new_tokens)
         is_list = isinstance(texts, list | tuple) and len(texts) == len(questions)
         if not (is_list and all(isinstance(text, str) for text in texts)):
             raise TypeError(

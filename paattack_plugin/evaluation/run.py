@@ -39,7 +39,7 @@ def evaluate(
     apgd_task: str | None = None,
     limit: int | None = None,
     seed: int = 0,
-    answer_batch_size: int = 8,
+    answer_batch_size: int | None = None,
     box_scale: str | None = None,
     figures: bool = False,
     model_name: str | None = None,
@@ -57,6 +57,7 @@ def evaluate(
         max_side: larger photos are shrunk to this first, and are then the clean ones.
         apgd_task: the name of the task whose questions apgd attacks; by default the first.
         limit: the most images for each task.
+        answer_batch_size: prompts answered together; by default it suits the device. It halves if memory runs out.
         box_scale: the scale of the victims' boxes; by default each model's own.
         attack_options: passed to every attack that takes them, such as `steps` or `precision`.
     """

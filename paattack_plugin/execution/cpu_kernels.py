@@ -76,10 +76,15 @@ def _patch_embedding(
     return F.linear(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
 
 
+def _onednn_is_quicker() -> bool:
+    """Without AVX-512 it only adds two copies."""
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     """oneDNN's fp32 product is twice as quick as MKL's on AMD's CPUs with AVX-512."""
     tensors = [input, weight] if bias is None else [input, weight, bias]
-    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.is_available():
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not _onednn_is_quicker():
         return None
     plain = all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in tensors)
     if not plain or weight.numel() < _LARGE_LAYER or input.ndim < 2 or input.numel() == 0:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .framing import Size
 
-_VALUES_PER_TOKEN = 3 * 16 * 16  # for an estimate, where there is no grid
+VALUES_PER_TOKEN = 3 * 16 * 16  # for an estimate, where there is no grid
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Views:
     @property
     def tokens(self) -> int:
         """In one view; an estimate where there is no grid."""
-        return max(1, self.grid[0] * self.grid[1] if self.grid else self.pixels.shape[1:].numel() // _VALUES_PER_TOKEN)
+        return max(1, self.grid[0] * self.grid[1] if self.grid else self.pixels.shape[1:].numel() // VALUES_PER_TOKEN)
 
     def holding(self, pixels: Tensor) -> "Views":
         return replace(self, pixels=pixels)

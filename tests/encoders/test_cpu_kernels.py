@@ -36,7 +36,8 @@ def test_convolution_equals_torchs(stride, padding, size):
 
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("shape", [(512,), (0, 512), (5, 512), (2, 3, 512)])
-def test_a_large_linear_layer_equals_torchs(shape, bias):
+def test_a_large_linear_layer_equals_torchs(shape, bias, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     layer, x = torch.nn.Linear(512, 256, bias), torch.rand(*shape, 2)[..., 0]
     with torch.no_grad(), CpuKernels():
         ours = layer(x)

@@ -1,10 +1,12 @@
 """Every family's batched answers and loss, against the model's own documented call."""
 
 import copy
+from contextlib import contextmanager
 
 import pytest
 import torch
 import transformers as hf
+from torch.nn.modules.module import register_module_forward_hook
 
 from paattack_plugin import Encoder, load_model
 from paattack_plugin.evaluation.tasks import Question
@@ -59,6 +61,14 @@ def count_calls(monkeypatch, kind, name, size):
     return counts
 
 
+@contextmanager
+def outputs_of(module):
+    """By a hook on all modules, as a model with a hook of the user's own is asked in the plain way."""
+    outputs = []
+    with register_module_forward_hook(lambda each, _, output: outputs.append(output) if each is module else None):
+        yield outputs
+
+
 def count_encoded(monkeypatch, model):
     """The rows that the tower's first block gets."""
     block = Encoder(model).tower.blocks[0]
@@ -84,6 +94,42 @@ def test_batched_answers_are_the_models_own_from_one_pass_an_image(family, monke
         answers = [victim.answer(list(images[part]), asked[part], 4) for part in (slice(1), slice(1, None))]
     assert [*answers[0], *answers[1]] == expected
     assert (sum(preprocessed), sum(encoded)) == (2, rows_of_both)
+
+
+@pytest.mark.parametrize("family", [name for name in VLMS if "blip" not in name and name != "paligemma"])
+def test_the_language_model_reads_an_image_once_and_gives_the_models_own_logits(family):
+    model, processor = shared(family)
+    images, asked = zip(*[(image, each) for each in questions_for(family) for image in (WIDE, TALL)], strict=True)
+    pairs = list(zip(images, asked, strict=True))
+    with outputs_of(model.lm_head) as expected_logits:
+        expected = [documented_answer(family, model, processor, *pair) for pair in pairs]
+    victim = make_victim(model, processor)
+    with victim.caching_images():
+        first = victim.answer(list(images[:3]), asked[:3], 4)
+        with outputs_of(model.lm_head) as logits, outputs_of(model.get_input_embeddings()) as read:
+            later = victim.answer(list(images[3:]), asked[3:], 4)
+    assert [*first, *later] == expected
+    wanted = torch.cat(expected_logits).view(len(pairs), 4, -1)[3:]
+    torch.testing.assert_close(torch.cat(logits, 1), wanted, atol=1e-4, rtol=1e-4)
+    tokens = documented_inputs(family, processor, WIDE, asked[4])["input_ids"][0].tolist()
+    assert [each.shape[1] for each in read] == [tokens[::-1].index(model.config.image_token_id), 1, 1, 1]
+
+
+@pytest.mark.parametrize("change", ["window", "hook", "adapter"])
+def test_a_prompt_is_read_whole_where_its_prefix_could_change_the_answer(change):
+    model, processor = VLMS["gemma3" if change == "window" else "qwen2_5_vl"]()
+    if change == "window":
+        model.config.text_config.sliding_window = 6
+    elif change == "hook":
+        model.model.language_model.layers[0].register_forward_hook(lambda _m, _a, out: out + out.mean(1, keepdim=True))
+    else:  # a LoRA changes nothing in how the model is asked
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    asked = [question(text) for text in (["is there a dog ?", "is there a cat ?"] if change == "hook" else ASKED)]
+    expected = [documented_answer("", model, processor, WIDE, each) for each in asked]
+    with outputs_of(model.get_input_embeddings()) as read:
+        assert make_victim(model, processor).answer([WIDE] * len(asked), asked, 4) == expected
+    assert len(read[0]) == (1 if change == "adapter" else len(asked))
 
 
 def test_blip_projects_an_image_once_for_all_its_questions():
@@ -247,9 +293,7 @@ def test_the_same_tower_behind_another_processor_is_refused():
 
     with pytest.raises(ValueError, match="configured differently"):
         capped(seed=0).checked_against(encoder, True, WIDE)
-    assert (
-        capped(seed=1).checked_against(encoder, False, WIDE).keep_size
-    )  # another tower is run as it is
+    assert capped(seed=1).checked_against(encoder, False, WIDE).keep_size  # another tower is run as it is
 
 
 @pytest.mark.pretrained

@@ -16,6 +16,7 @@ from ...optional import require
 from ...preprocessing.processors import configured, differentiable, image_processor_of, processor_size
 from ...preprocessing.rounding import is_rounded
 from ..tasks import Question
+from .base import LARGEST_BATCH, USUAL_BATCH, placement
 from .local import LocalVictim, stock_processor, whole_processor
 from .teacher_forcing import Tokens
 from .wrappers import is_timm, resizes
@@ -54,6 +55,9 @@ class _Classifying(LocalVictim):  # its name is part of every stored identity
     def checked_against(self, encoder: Encoder, keep_size: bool, photo: Image.Image) -> LocalVictim:
         self._memory = {}  # the model may have been trained since
         return super().checked_against(encoder, keep_size, photo)
+
+    def prompts_at_once(self, image: Image.Image, question: Question, max_new_tokens: int) -> int:
+        return USUAL_BATCH if placement(self.model)[0].type == "cpu" else LARGEST_BATCH
 
     def answer(self, images: list[Image.Image], questions: Sequence[Question], max_new_tokens: int) -> Sequence[str]:
         classes = self._classes(questions)

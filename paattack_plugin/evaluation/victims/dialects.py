@@ -17,6 +17,7 @@ class Dialect:
     marks_image: bool = True  # False: the processor adds any image tokens itself
     pads: bool = True  # False: it ignores the mask, so a batch holds prompts of one length
     answer_type: int = 0  # the `token_type_ids` of an answer
+    reads_image_first: bool = False  # True: its states of an image do not depend on the prompt that follows
     known: bool = True  # False: how its processor and tower lay out a batch has not been checked
 
     def prompt(self, question: Question, model_name: str) -> str:
@@ -32,7 +33,7 @@ class Dialect:
 
 _CHATS = ("llava", "llava_next", "llava_onevision", "idefics3", "smolvlm", "internvl", "qwen2_5_vl", "qwen3_vl")
 _DIALECTS = {
-    **dict.fromkeys((*_CHATS, "gemma3"), Dialect()),
+    **dict.fromkeys((*_CHATS, "gemma3"), Dialect(reads_image_first=True)),
     "instructblip": Dialect(marks_image=False),
     "paligemma": Dialect(False, "answer en {}", "caption en", answer_type=1),
     "blip-2": Dialect(False, "Question: {} Answer:", marks_image=False),

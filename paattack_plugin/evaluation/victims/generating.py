@@ -5,21 +5,24 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from ...execution.cpu_kernels import CpuKernels
+from ...execution.precision import free_memory
 from ...images import content_hash, nearest_levels, to_pillow
 from ...optional import require
 from ...preprocessing.processors import differentiable
 from ...preprocessing.rounding import is_rounded
 from ..tasks import Question
-from .batching import collate, for_one_image
+from .base import LARGEST_BATCH, USUAL_BATCH, placement
+from .batching import bytes_of_a_prompt, collate, for_one_image
 from .dialects import BLIP_VQA, answer_start, dialect_of, end_tokens, is_encoder_decoder, thinking_off
 from .local import LocalVictim, whole_processor
+from .prefixes import Prefixes, has_prefixes, unchecked_masks
 from .teacher_forcing import Tokens, cross_entropy, forced_logits, spellings
 from .vision_cache import each_image_encoded_once, equal_batches_encoded_once, sum_over_one_image
 
@@ -32,6 +35,12 @@ _NO_PENALTIES = {
 }
 _ANSWER_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
+_SHARE_OF_MEMORY = 0.7  # the rest is for the tower, and for longer prompts than the one that was measured
+
+
+class _Kept(NamedTuple):
+    processors: dict[str, Any]  # by image, the one that holds its pixel values
+    prefixes: Prefixes | None
 
 
 class TransformersVictim(LocalVictim):
@@ -41,7 +50,7 @@ class TransformersVictim(LocalVictim):
         processor: as you configured it, whole or for images alone. By default the stock one, tiling included.
     """
 
-    _memory: dict[str, Any] | None = None  # by image, the processor that holds its pixel values
+    _memory: _Kept | None = None
     _unused_in_answering = ("forward", "pixel_values")
 
     def __init__(self, model: Any, processor: Any = None) -> None:
@@ -68,12 +77,16 @@ class TransformersVictim(LocalVictim):
         for index, prompt in enumerate(prompts):
             batches[pads or len(self.processor.tokenizer(prompt)["input_ids"])].append(index)
         answers: dict[int, str] = {}
-        with torch.no_grad(), self.caching_images(), self.holding_model():
+        is_last_call = self._memory is None
+        with torch.no_grad(), self.holding_model(), self.caching_images():
             for batch in batches.values():
-                inputs = self._on_device(self.inputs([images[i] for i in batch], [prompts[i] for i in batch]))
-                with CpuKernels() if inputs["input_ids"].is_cpu else nullcontext():
+                asked = [images[i] for i in batch], [prompts[i] for i in batch]
+                with (
+                    CpuKernels() if placement(self.model)[0].type == "cpu" else nullcontext(),
+                    self._generation_inputs(*asked, max_new_tokens, is_last_call) as inputs,
+                ):
                     tokens = self.model.generate(**inputs, **_GREEDY, **_NO_PENALTIES, max_new_tokens=max_new_tokens)
-                tokens = tokens[:, answer_start(self.model, inputs["input_ids"].shape[1]) :]
+                tokens = tokens[:, answer_start(self.model, inputs["input_ids"].shape[1]) :].cpu()
                 answers.update(zip(batch, self.processor.batch_decode(tokens, skip_special_tokens=True), strict=True))
         return [answers[index].strip() for index in range(len(prompts))]
 
@@ -82,23 +95,58 @@ class TransformersVictim(LocalVictim):
         if not dialect_of(self.model).known:
             processor = self._processor_for((images[0].height, images[0].width))
             return self._processed(processor, images, prompts, padding=True, padding_side="left")
-        memory = {} if self._memory is None else self._memory
-        rows = []
-        for image, prompt in zip(images, prompts, strict=True):
-            if (key := content_hash(image)) not in memory:
-                memory[key] = for_one_image(self._processor_for((image.height, image.width)))
-            rows.append(self._processed(memory[key], [image], [prompt]))
-        batch = collate(rows, self.processor.tokenizer.pad_token_id or 0)
+        batch = collate(self._rows(images, prompts)[1], self._pad_token)
         return require("transformers", "vlm").BatchFeature(batch)
+
+    def prompts_at_once(self, image: Image.Image, question: Question, max_new_tokens: int) -> int:
+        if (free := free_memory(placement(self.model)[0])) is None:
+            return USUAL_BATCH
+        tokens = self.inputs([image], [self.prompt(question)])["input_ids"].shape[1] + max_new_tokens
+        return max(1, min(LARGEST_BATCH, int(_SHARE_OF_MEMORY * free / bytes_of_a_prompt(self.model, tokens))))
 
     @contextmanager
     def caching_images(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self._memory is None and dialect_of(self.model).known:
-                self._memory = {}
+                # Code of the user's own may expect a whole prompt in one pass.
+                shares = has_prefixes(self.model) and not self.may_change_unseen()
+                self._memory = _Kept({}, Prefixes(self.model, self._pad_token, self._on_device) if shares else None)
                 stack.callback(delattr, self, "_memory")
-                stack.enter_context(each_image_encoded_once(self.model))
+                if not shares:
+                    stack.enter_context(each_image_encoded_once(self.model))
             yield
+
+    @contextmanager
+    def _generation_inputs(
+        self, images: list[Image.Image], prompts: list[str], max_new_tokens: int, is_last_call: bool
+    ) -> Iterator[dict[str, Any]]:
+        if self._memory is None or self._memory.prefixes is None:
+            yield self._on_device(self.inputs(images, prompts))
+            return
+        hashes, rows = self._rows(images, prompts)
+        if is_last_call and len(set(hashes)) == len(hashes):  # nothing would be read twice
+            yield self._on_device(collate(rows, self._pad_token))
+        elif continuing := self._memory.prefixes.continuing(hashes, rows, max_new_tokens):
+            with unchecked_masks(self.model):
+                yield continuing
+        else:
+            with each_image_encoded_once(self.model):
+                yield self._on_device(collate(rows, self._pad_token))
+
+    def _rows(self, images: list[Image.Image], prompts: list[str]) -> tuple[list[str], list[Any]]:
+        """Each prompt's image, by its content hash, and the processor's output."""
+        processors = {} if self._memory is None else self._memory.processors
+        hash_of = {place: content_hash(image) for place, image in {id(image): image for image in images}.items()}
+        hashes, rows = [hash_of[id(image)] for image in images], []
+        for key, image, prompt in zip(hashes, images, prompts, strict=True):
+            if key not in processors:
+                processors[key] = for_one_image(self._processor_for((image.height, image.width)))
+            rows.append(self._processed(processors[key], [image], [prompt]))
+        return hashes, rows
+
+    @property
+    def _pad_token(self) -> int:
+        return self.processor.tokenizer.pad_token_id or 0
 
     def pixel_values(self, image: Image.Image) -> Tensor:
         inputs = self._processed(self._processor_for((image.height, image.width)), [image], [""])
@@ -139,7 +187,7 @@ class TransformersVictim(LocalVictim):
     ) -> list[list[Tensor]]:
         """Questions with as many starts go together: one pass of the tower, and one of the language model a start."""
         rows = [self._differentiable_inputs(p)(self.prompt(q)) for p, q in zip(photos, questions, strict=True)]
-        batches, pad = defaultdict(list), self.processor.tokenizer.pad_token_id or 0
+        batches, pad = defaultdict(list), self._pad_token
         for index, own in enumerate(starts):
             batches[len(own) if dialect_of(self.model).known else index].append(index)
         logits: list[list[Tensor]] = [[] for _ in rows]
