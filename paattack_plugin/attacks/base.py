@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from ..budget import check_holds_budget, project
 from ..checks import check_batch, check_pixel_range
 from ..encoders import Encoder, Session
+from ..encoders.session import Recall
 from ..execution.compiling import CompiledBlocks
 from ..goals import Goal
 from ..optimization import DRAWS, MomentumRule, Objective, OverDraws, SignRule, StepRule, ascend
@@ -20,7 +21,7 @@ from ..optimization.rules import Course
 from ..options import BASE_OPTIONS, check_values, deciding_values
 from ..photos import from_stacks, rows_of
 from .datasets import SavesDatasets
-from .randomness import private_generators, uniform_noise
+from .randomness import private_generators, uniform_noises
 from .result import AttackResult
 
 A = TypeVar("A", bound="EncoderAttack")
@@ -200,15 +201,21 @@ class EncoderAttack(SavesDatasets):
                 yield session
 
     def attack_batch(
-        self, session: Session, stacks: Sequence[Tensor], labels: Any, on_step: Callable[[], object]
+        self,
+        session: Session,
+        stacks: Sequence[Tensor],
+        labels: Any,
+        on_step: Callable[[], object],
+        recall: Recall | None = None,
     ) -> list[AttackResult]:
-        """A result for each stack of one batch. `labels` run over all its photos."""
+        """A result for each stack of one batch. `labels` run over all its photos; `recall` gives their view layers."""
         normalization, stacks = self.input_normalization, [stack.to(session.device) for stack in stacks]
         if self.eps == 0:
             return [self._unstepped(project(stack.clone(), stack, 0, normalization)) for stack in stacks]
         cleans = [self._clean_pixels(stack) for stack in stacks]
         if vars(type(self)).get("mixes_sizes"):
-            results = self._ascend(session, cleans, labels, on_step)
+            with session.recalling(cleans, recall):
+                results = self._ascend(session, cleans, labels, on_step)
         else:
             own_labels = [None if labels is None else labels[rows] for rows in rows_of(stacks)]
             results = [self.perturb(session, *each, on_step) for each in zip(cleans, own_labels, strict=True)]
@@ -233,7 +240,8 @@ class EncoderAttack(SavesDatasets):
             draws = self.draws or DRAWS
             objective = OverDraws(lambda seed: self.labelled_objective(session.at_draw(seed), photos, labels), draws)
         rule, alpha = self._rule_and_step(bool(session.is_random))
-        walks = [rule.walk(self._start(each), Course(each, self.eps, alpha, sum(self.stage_steps))) for each in cleans]
+        courses = [Course(each, self.eps, alpha, sum(self.stage_steps)) for each in cleans]
+        walks = list(map(rule.walk, self._starts(cleans), courses))
         ascent = ascend(objective, walks, self.stage_steps, on_step)
         return AttackResult.of_stacks(ascent, objective.prototype_indices, self.stage_steps, draws)
 
@@ -256,11 +264,14 @@ class EncoderAttack(SavesDatasets):
     def _clean_pixels(self, images: Tensor) -> Tensor:
         check_holds_budget(images, self.eps, self.input_normalization)
         clean = self.to_pixels(images).contiguous()
-        # It may leave the range by a rounding error; else a large photo is not copied.
-        return clean.clamp(0, 1) if clean.amin() < 0 or clean.amax() > 1 else clean
+        # It may leave the range by a rounding error. On the CPU, where asking costs no wait, a copy is spared.
+        return clean.clamp(0, 1) if not clean.is_cpu or clean.amin() < 0 or clean.amax() > 1 else clean
 
-    def _start(self, clean: Tensor) -> Tensor:
-        return uniform_noise(clean, self.seed).mul_(self.eps).add_(clean) if self.random_start else clean.clone()
+    def _starts(self, cleans: Sequence[Tensor]) -> list[Tensor]:
+        if not self.random_start:
+            return [clean.clone() for clean in cleans]
+        noises = uniform_noises(cleans, self.seed)
+        return [noise.mul_(self.eps).add_(clean) for noise, clean in zip(noises, cleans, strict=True)]
 
     @staticmethod
     def _unstepped(images: Tensor) -> AttackResult:

@@ -2,8 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .encoder import Encoder
 
 Read = Callable[[Forward, Views], Tensor]  # a row for each view
+Recall = Callable[[Callable[[], Tensor]], Tensor]  # gives what the function would, perhaps from an earlier call
 
 
 class Session:
@@ -47,18 +48,28 @@ class Session:
         self.is_random: bool | None = False if dtype is None else encoder.is_random or None
         self._layer = encoder.feature_layer
         self._draw: int | None = None
+        self._clean: tuple[Sequence[Tensor], Recall] | None = None
         self._wrapper_is_checked = encoder.wrapper is None
 
     def at_draw(self, seed: int) -> "Session":
         """This session, with the same random numbers in every reading."""
         session = copy.copy(self)
-        session._draw = seed
+        session._draw, session._clean = seed, None
         return session
 
     def undefended(self) -> "Session":
         session = copy.copy(self)
-        session.encoder = self.encoder.with_defence(None)
+        session.encoder, session._clean = self.encoder.with_defence(None), None
         return session
+
+    @contextmanager
+    def recalling(self, stacks: Sequence[Tensor], recall: Recall | None) -> Iterator[None]:
+        """Inside, the `view_layers` of these very tensors come from `recall`."""
+        self._clean = (stacks, recall) if recall else None
+        try:
+            yield
+        finally:
+            self._clean = None
 
     def tokens(self, photos: Photos) -> Tensor:
         return self.view_layers(photos)[:, 0].unflatten(0, (-1, self.layout(photos).count)).flatten(1, 2)
@@ -92,7 +103,7 @@ class Session:
     @property
     def view_layers(self) -> "Reader":
         """Reads (views, layers, N, d): the tokens, then any inner features that the language model reads too."""
-        return Reader(self, self._layers)
+        return Reader(self, self._layers, self._clean)
 
     @property
     def view_embeddings(self) -> "Reader":
@@ -229,6 +240,12 @@ class Reader:
 
     session: Session
     read: Read
+    known: tuple[Sequence[Tensor], Recall] | None = None
 
     def __call__(self, photos: Photos) -> Tensor:
-        return self.session.read(self.session.views(photos), self.read)
+        def read() -> Tensor:
+            return self.session.read(self.session.views(photos), self.read)
+
+        if self.known and [*map(id, self.known[0])] == [*map(id, stacks_of(photos))]:
+            return self.known[1](read)
+        return read()

@@ -51,14 +51,11 @@ def ascend(objective: Objective, walks: Sequence[Walk], steps: Sequence[int], on
         weights.append(objective.begin_stage(stage, from_stacks([walk.images for walk in walks])))
         for _ in range(count):
             value, gradients = _value_and_gradients(objective, [walk.images for walk in walks])
+            finite &= torch.stack([gradient.sum() for gradient in gradients]).isfinite().all()
+            if not values:  # later steps are checked together at the end, so that a GPU never waits
+                _check_first(finite, gradients)
             for walk, own_value in zip(walks, value.split(counts), strict=True):
-                gradient = gradients.pop(0)
-                finite &= gradient.sum().isfinite()
-                if not values:  # later steps are checked together at the end, so that a GPU never waits
-                    _require_finite(finite)
-                    _require_signal(gradient)
-                walk.step(len(values), own_value, gradient.contiguous())
-                del gradient  # before the next one is made
+                walk.step(len(values), own_value, gradients.pop(0).contiguous())  # freed before the next is made
             values.append(value)
             on_step()
     _require_finite(finite)
@@ -93,8 +90,9 @@ def _require_finite(finite: Tensor) -> None:
         raise RuntimeError('The gradient is NaN or infinite. Check the model\'s weights, or try precision="fp32".')
 
 
-def _require_signal(gradient: Tensor) -> None:
-    if not gradient.flatten(1).any(1).all():
+def _check_first(finite: Tensor, gradients: Sequence[Tensor]) -> None:
+    if not finite & torch.cat([gradient.flatten(1).any(1) for gradient in gradients]).all():
+        _require_finite(finite)
         raise RuntimeError(
             "The gradient of an image is zero everywhere, so the attack would return its start. Keep "
             "random_start=True, and remove any step that is not differentiable, such as rounding."

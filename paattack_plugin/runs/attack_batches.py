@@ -3,7 +3,7 @@
 import copy
 import itertools
 import time
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,8 +17,10 @@ from ..attacks import EncoderAttack
 from ..attacks.randomness import private_generators
 from ..encoders import Session
 from ..execution.borrowing import module_modes
+from ..execution.transfers import flattened, shaped_as
 from ..images import nearest_levels, to_pillow, to_tensor, to_uint8
 from ..preprocessing.views import Layout
+from .clean_tokens import CleanTokens
 
 
 @dataclass(frozen=True)
@@ -35,24 +37,6 @@ class Attacked:
     levels: Tensor  # (3, H, W), 8-bit, on the CPU
     row: dict[str, Any]  # for the manifest
     trace: dict[str, Any]  # for the figures
-
-
-class CleanTokens:
-    """Kept, up to `limit` bytes, for all the attacks and budgets of a command: one encoder, and one protocol."""
-
-    def __init__(self, limit: int = 2**30) -> None:
-        self._room = limit
-        self._tokens: dict[Hashable, Tensor] = {}
-
-    def of(self, jobs: Sequence[Job], session: Session) -> list[Tensor]:
-        keys = [(session.dtype, session.encoder.defence, job.digest) for job in jobs]
-        missing = {key: job.image for key, job in zip(keys, jobs, strict=True) if key not in self._tokens}
-        found: dict[Hashable, Tensor] = dict(zip(missing, session.file_tokens(list(missing.values())), strict=True))
-        for key, tokens in found.items():
-            if tokens.nbytes <= self._room:
-                self._tokens[key] = tokens.to("cpu", copy=True)
-                self._room -= tokens.nbytes
-        return [found[key] if key in found else self._tokens[key].to(session.device) for key in keys]
 
 
 def attack_images(attack: EncoderAttack, jobs: Iterable[Job], keep_size: bool, kept: CleanTokens) -> Iterator[Attacked]:
@@ -80,10 +64,17 @@ def _attack_batch(attack: EncoderAttack, session: Session, kept: CleanTokens, jo
     stacks = [torch.stack([to_tensor(image) for image in images]) for _, images in by_size]
     labels = [job.label for job in jobs] if attack.goal.needs_labels else None
     started = time.perf_counter()
+    uploaded = [stack.to(session.device) for stack in stacks]
+    recall = partial(kept.layers, session, [job.digest for job in jobs])
     with private_generators(attack.seed):
-        results = attack.attack_batch(session, stacks, labels, lambda: None)
+        results = attack.attack_batch(session, uploaded, labels, lambda: None, recall)
     pairs = list(zip(results, stacks, strict=True))
-    attacked = [levels for result, stack in pairs for levels in to_uint8(result.images.cpu(), stack, attack.eps)]
+    adversarial, clean_values = (
+        flattened(each).view(-1, 3) for each in ([result.images for result in results], uploaded)
+    )
+    attacked = [
+        levels for stack in shaped_as(to_uint8(adversarial, clean_values, attack.eps).cpu(), stacks) for levels in stack
+    ]
     seconds = (time.perf_counter() - started) / len(jobs)
     places = [(result, index, clean) for result, stack in pairs for index, clean in enumerate(stack)]
     done = []
@@ -112,7 +103,8 @@ def _attack_batch(attack: EncoderAttack, session: Session, kept: CleanTokens, jo
 def _cosines(session: Session, kept: CleanTokens, jobs: Sequence[Job], attacked: Sequence[Tensor]) -> list[float]:
     """Between each photo's tokens before and after. PNG is lossless, so these are the file's pixels."""
     with module_modes(session.model):
-        pairs = zip(kept.of(jobs, session), session.file_tokens(list(map(to_pillow, attacked))), strict=True)
+        before = kept.of_files(session, [job.digest for job in jobs], [job.image for job in jobs])
+        pairs = zip(before, session.file_tokens(list(map(to_pillow, attacked))), strict=True)
     return torch.stack([F.cosine_similarity(a.float(), b.float(), dim=-1).mean() for a, b in pairs]).tolist()
 
 

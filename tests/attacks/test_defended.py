@@ -40,10 +40,8 @@ def test_every_attack_optimises_what_the_model_sees_behind_the_defence(name, vit
     defended, plain = kind(Encoder(vit, defence=mirror), **options), kind(vit, **options)
     assert (defended.settings()["defence"]["name"], plain.settings()["defence"]) == (Defence(mirror).name, None)
     if name in ("veattack", "attackvlm"):  # at the clean image their gradient is rounding noise
-        defended._start, plain._start = (
-            (lambda c: c + (x * 9).cos().sign() / 255),
-            lambda c: c + mirror((x * 9).cos().sign()) / 255,
-        )
+        defended._starts = lambda cleans: [cleans[0] + (x * 9).cos().sign() / 255]
+        plain._starts = lambda cleans: [cleans[0] + mirror((x * 9).cos().sign()) / 255]
     first, expected = defended.run(x, [0, 1]), plain.run(mirror(x), [0, 1])
     torch.testing.assert_close(first.objective[:, 0], expected.objective[:, 0], atol=1e-3, rtol=0)
     assert ((mirror(first.images) - expected.images).abs() < 1e-5).float().mean() > 0.9

@@ -55,14 +55,24 @@ def test_a_photos_result_does_not_depend_on_its_batch(name, vit, prototypes):
 
 
 def test_sizes_share_passes_and_clean_tokens_are_found_once(vit):
-    rows, kept = rows_of_each_pass(vit), CleanTokens()
-    first = attacked(VEAttack(vit, batch_size=4, **EXACT), kept=kept)
+    rows, kept, encoder = rows_of_each_pass(vit), CleanTokens(), Encoder(vit)
+    first = attacked(VEAttack(encoder, batch_size=4, **EXACT), kept=kept)
     assert rows == [4] * 5 + [2] * 5  # the targets, two steps, and the tokens before and after
     rows.clear()
-    attacked(SignNoise(vit, **EXACT), kept=kept)
+    attacked(SignNoise(encoder, **EXACT), kept=kept)
     assert rows == [6]
     tokens = Session(Encoder(vit).for_files(True)).file_tokens([JOBS[3].image, to_pillow(first[3].levels)])
     assert first[3].row["cosine"] == pytest.approx(F.cosine_similarity(*tokens, dim=-1).mean().item())
+
+
+@pytest.mark.parametrize(("layer", "passes"), [(None, 3), (2, 5)])
+def test_a_later_attack_on_the_same_encoder_takes_its_targets_from_the_first(vit, layer, passes):
+    encoder, kept = Encoder(vit), CleanTokens()
+    attacked(VEAttack(encoder, eps=2 / 255, **EXACT), kept=kept)
+    later = VEAttack(encoder._with(_layer=layer), **EXACT)
+    expected, rows = attacked(later), rows_of_each_pass(vit)
+    assert all(a.levels.equal(b.levels) for a, b in zip(attacked(later, kept=kept), expected, strict=True))
+    assert rows == [6] * passes
 
 
 def test_the_weights_are_borrowed_once_and_given_back_on_closing(vit):
