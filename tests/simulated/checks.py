@@ -61,11 +61,7 @@ def test_a_stream_of_sizes_runs_without_float64_and_in_little_memory():
     jobs = [Job(f"{side}", tiny.pillow(tiny.images(1, (side, 50))[0]), f"{side}") for side in range(40, 48)]
     attack, batches = VEAttack.fast(model, steps=2, seed=0), []
     model.blocks[0].register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
-    device.state.memory = device.state.live + 1_500_000
-    try:
-        with device.like_mps():
-            done = list(attack_images(attack, jobs, True, CleanTokens()))
-    finally:
-        device.state.memory = None
+    with device.room_for(1_500_000), device.like_mps():
+        done = list(attack_images(attack, jobs, True, CleanTokens()))
     assert [each.row["linf_levels"] for each in done] == [4] * len(jobs)
     assert 1 < batches[-1] < len(jobs)

@@ -5,6 +5,7 @@ Importing this changes the process for good: there is one PrivateUse1 slot, and 
 """
 
 import ctypes
+import gc
 import traceback
 import weakref
 from collections import Counter
@@ -20,6 +21,15 @@ from torch.utils import backend_registration as registration
 class _Module(registration._DummyBackendModule):
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
+
+    def mem_get_info(self, _):
+        total = state.memory or 2**36
+        return total - state.live, total
+
+    def memory_reserved(self, _):
+        return state.live
+
+    memory_allocated = memory_reserved
 
 
 registration._setup_privateuseone_for_python_backend("sim", _Module())
@@ -193,6 +203,17 @@ for _low, _names in (
 def counting():
     state.counts = Counter()
     yield state.counts
+
+
+@contextmanager
+def room_for(size):
+    """So many more bytes than are in use now."""
+    gc.collect()
+    state.memory = state.live + size
+    try:
+        yield
+    finally:
+        state.memory = None
 
 
 @contextmanager
