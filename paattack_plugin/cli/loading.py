@@ -31,7 +31,7 @@ def add_loading_arguments(add: Callable[..., Any]) -> None:
     )
 
 
-def _device_map(text: str) -> str | dict[str, Any]:
+def _device_map(text: str) -> Any:
     try:
         places = text if text in _STRATEGIES else json.loads(text)
     except ValueError:
