@@ -36,6 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
 def finish(results: dict[str, Any], arguments: argparse.Namespace, unreadable: Sequence[str]) -> int:
     """Print the tables, and give the exit status."""
     from ..evaluation.report import format_tables
+    from ..evaluation.signs import OF_MASKING
     from ..evaluation.store.paths import REPORT
     from ..runs import shards
 
@@ -49,6 +50,8 @@ def finish(results: dict[str, Any], arguments: argparse.Namespace, unreadable: S
         raise ValueError(
             "--fail-under cannot pass a folder that lacks figures; finish or delete the attacks named above."
         )
+    if masked := sorted({name for row in results["rows"] for name in row["signs"] if name in OF_MASKING}):
+        raise ValueError(f"--fail-under cannot pass a figure on which the check {masked[0]} fired; see the table.")
     return status
 
 

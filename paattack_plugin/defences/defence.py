@@ -88,6 +88,11 @@ class Defence:
         """The roughest of its parts' gradients: "identity", "smooth" (a stand-in's) or "exact"."""
         return min((part.gradient for part in self._parts), key=("identity", "smooth", "exact").index)
 
+    @property
+    def hides_gradient(self) -> bool:
+        """Whether a part of the user's own has only the identity's. For the built-in `bits`, that is the best."""
+        return any(isinstance(part, OwnFunction) and part.gradient == "identity" for part in self._parts)
+
     def settings(self) -> dict[str, Any]:
         """All that decides what it does, as JSON values. A user's function is tried anew at each call."""
         fingerprints = " ".join(filter(None, (part.fingerprint() for part in self._parts)))

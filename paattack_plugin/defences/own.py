@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..checks import check_pixel_range
 from ..gradients import with_gradient
 from .draws import drawn, uses_randomness
-from .probing import PROBE_SIDES, BatchFunction, digest, has_gradient, probe_image, under_draws
+from .probing import PROBE_SIDES, BatchFunction, digest, has_gradient, keeps_pixels_in_place, probe_image, under_draws
 
 _CPU = torch.device("cpu")
 
@@ -37,6 +37,11 @@ class OwnFunction:
             value = self._value(photo)
         if value.requires_grad or not photo.requires_grad:
             return value
+        if self._misleads:
+            raise ValueError(
+                f"The defence {self.name} has no gradient, and it moves or smears pixels, so the identity's would lead "
+                "the attack nowhere. Write it in torch, or give a like function in torch as its stand-in: smooth=..."
+            )
         if self._smooth is None or self.gradient == "identity":  # or a branch that no probe took has none
             return with_gradient(value, photo)
         with drawn(seed):
@@ -64,6 +69,7 @@ class OwnFunction:
             )
         function, word = (self._apply, "exact") if self._smooth is None else (self._smooth, "smooth")
         self.gradient = word if has_gradient(partial(self._run, function), probe, self.is_random) else "identity"
+        self._misleads = self.gradient == "identity" and not keeps_pixels_in_place(self._value, probe, self.is_random)
         return probe
 
     def _working_probe(self, preferred: torch.device) -> Tensor:

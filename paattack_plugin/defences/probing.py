@@ -15,6 +15,8 @@ BatchFunction = Callable[[Tensor], Tensor]
 PROBE_SIDES = (224, 256, 336, 384, 448, 512, 32, 64)  # a function may work at its model's size alone
 _STEP = 4 / 255
 _LEAST_EXPLAINED = 0.01  # of the change over that step. A true gradient explains about all, and a rounded one none
+_SQUARE = 4  # pixels
+_LEAST_IN_PLACE = 0.1  # of a change. Rounding keeps about all, a mild blur a third, and a mirror or a crop none
 _DRAWS = 8  # a random function may do nothing under some
 
 
@@ -54,6 +56,16 @@ def has_gradient(function: BatchFunction, probe: Tensor, is_random: bool) -> boo
         if not explained >= _LEAST_EXPLAINED * whole:
             return False
     return bool(changes.any())
+
+
+def keeps_pixels_in_place(function: BatchFunction, probe: Tensor, is_random: bool) -> bool:
+    """Whether a change to small squares shows in those same squares, as the identity's gradient assumes."""
+    with drawn(0):
+        signs = torch.randint(2, (1, 1, probe.shape[2] // _SQUARE, probe.shape[3] // _SQUARE), device="cpu") * 2 - 1
+    step = F.interpolate(signs.float(), probe.shape[2:]).to(probe) * 2 * _STEP
+    low, high = (probe - step).clamp(0, 1), (probe + step).clamp(0, 1)
+    change = (under_draws(function, high, is_random) - under_draws(function, low, is_random)).mean(0)
+    return bool((change * (high - low)).sum() >= _LEAST_IN_PLACE * (high - low).square().sum())
 
 
 def digest(results: Iterable[Tensor]) -> str:

@@ -5,6 +5,10 @@ RANDOM_OUTPUTS = "random-outputs"
 STILL_RISING = "still-rising"
 UNBOUNDED_FAILS = "unbounded-fails"
 SEARCH_WINS = "search-wins"
+IDENTITY_GRADIENT = "identity-gradient"
+
+# These say that the attack may not have worked at all, and not only that it could have gone further.
+OF_MASKING = (ZERO_GRADIENT, SEARCH_WINS, IDENTITY_GRADIENT)
 
 SIGNS = {
     ZERO_GRADIENT: "A gradient was zero everywhere. Move any step that is not differentiable, such as rounding, "
@@ -16,4 +20,6 @@ SIGNS = {
     "looking at the image, or the gradient misleads; check the victim's loss and any defence's stand-in.",
     SEARCH_WINS: "A search without gradients broke a question that the gradients did not, so they are masked. Give "
     "the step that masks them a smooth stand-in, as a Defence, and do not publish this figure.",
+    IDENTITY_GRADIENT: "A question survived behind a defence of your own that has no gradient, so the attack only "
+    "had the identity's. Give the defence a smooth stand-in: Defence(apply, smooth).",
 }

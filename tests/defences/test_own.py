@@ -66,6 +66,17 @@ def test_an_infinite_slope_gives_a_finite_gradient():
     assert gradient_of(Defence(torch.sqrt)).isfinite().all()
 
 
+@pytest.mark.parametrize("function", [ImageOps.mirror, lambda image: ImageOps.crop(image, 11).resize(image.size)])
+def test_the_identitys_gradient_is_refused_through_a_function_that_moves_pixels(function):
+    with pytest.raises(ValueError, match=r"moves or smears pixels.*smooth="):
+        gradient_of(Defence.from_pillow(function))
+
+
+@pytest.mark.parametrize("kind", [ImageFilter.BLUR, ImageFilter.GaussianBlur(2), ImageFilter.MedianFilter(5)])
+def test_a_pillow_filter_gets_the_identitys_gradient(kind):
+    assert (gradient_of(Defence.from_pillow(lambda image: image.filter(kind))) == 1).all()
+
+
 def test_a_function_of_a_pillow_image():
     defence = Defence.from_pillow(partial(ImageOps.posterize, bits=3))
     assert (defence.name, defence.gradient, defence.is_random) == ("posterize", "identity", False)

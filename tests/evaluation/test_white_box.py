@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from PIL import ImageFilter
 
+from paattack_plugin.cli import main
 from paattack_plugin.evaluation import Classes, ClassifierVictim, evaluate, rescore
 from paattack_plugin.evaluation.auto import WhiteBoxAuto
 from paattack_plugin.evaluation.report import format_tables
@@ -106,3 +107,11 @@ def test_a_check_that_fires_is_stored_and_printed(run, vit, tmp_path):
     assert results["rows"][-1]["signs"][name] > 0
     assert f"Check {name} fired on" in format_tables(results) and results["checks"][name] in format_tables(results)
     assert rescore(tmp_path / "out")["checks"] == results["checks"]
+    assert main(["report", str(tmp_path / "out"), "--fail-under=1"]) == 2
+    with pytest.raises(RuntimeError, match="not really attacked"):
+        WhiteBoxAuto(vit, 1 / 255, steps=2)(x := tiny.images(1), vit(tiny.normalize(x)).argmax(1))
+
+
+def test_a_survivor_behind_a_defence_with_no_gradient_is_flagged(run):
+    results = run("auto", eps=1, defence=lambda x: (x * 63).round() / 63)
+    assert "identity-gradient" in results["checks"]

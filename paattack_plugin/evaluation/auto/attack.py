@@ -1,6 +1,7 @@
 """The attack's options, and its two ways in: questions with their photos, and tensors."""
 
 import copy
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -21,6 +22,7 @@ from ...images import content_hash, nearest_levels, to_pillow, to_tensor
 from ...options import RUN_OPTIONS, check_values
 from ...preprocessing.normalization import Normalization
 from ...preprocessing.rounding import keeping_floats
+from ..signs import SIGNS, ZERO_GRADIENT
 from ..victims import ClassifierVictim, LocalVictim, Victim, ZeroShotVictim, as_victim, make_victim
 from ..victims.base import placement
 from ..victims.classifiers import is_classifier
@@ -150,9 +152,10 @@ class WhiteBoxAuto(Attack):
         fits_files = all(torch.allclose(x * 255, (x * 255).round(), atol=1e-3) for x in (clean, torch.tensor(self.eps)))
         takes_floats = type(victim) in _CLASSIFIERS and self.defence is None
         rounded = not takes_floats or (fits_files and self.eps > 0.5 / 255)
-        found = {
-            o.trial.name: photo for o, photo in self._attack(victim, zip(trials, clean.split(1), strict=True), rounded)
-        }
+        found = {}
+        for outcome, photo in self._attack(victim, zip(trials, clean.split(1), strict=True), rounded):
+            found[outcome.trial.name] = photo
+            _announce_signs(outcome)
         output = torch.cat([found[trial.name] for trial in trials])
         output = output if normalization is None else normalization.apply(output)
         return project(output.to(inputs.dtype), inputs, self.eps, normalization)
@@ -195,7 +198,10 @@ class WhiteBoxAuto(Attack):
         with victim.holding_model(), tqdm(desc=self.attack, unit="question", disable=not self.progress) as bar:
             victim.check_white_box(first[0].image, first[0].question)
             passes = Passes(victim, self.defence, self.precision, rounded)
-            schedule = Schedule(victim, self._long_steps, _is_random(victim, first[0], first[1].to(passes.device)))
+            victim_is_random = _is_random(victim, first[0], first[1].to(passes.device))
+            schedule = Schedule(
+                victim, self._long_steps, victim_is_random, bool(self.defence and self.defence.hides_gradient)
+            )
             is_random = schedule.victim_is_random or (self.defence is not None and self.defence.is_random)
 
             @torch.inference_mode(False)
@@ -210,6 +216,14 @@ class WhiteBoxAuto(Attack):
             for left in serve((place(*each) for each in chain([first], photos)), passes, size):
                 bar.update()
                 yield _outcome(left, passes.precision), left.climber.worst.photo
+
+
+def _announce_signs(outcome: Outcome) -> None:
+    """A tensor cannot carry them. A zero gradient is an error, as in every other attack."""
+    for name in outcome.signs:
+        if name == ZERO_GRADIENT:
+            raise RuntimeError(f"{outcome.trial.name} was not really attacked. {SIGNS[name]}")
+        warnings.warn(f"Check {name} fired, so the accuracy may be too high. {SIGNS[name]}", stacklevel=2)
 
 
 def _outcome(place: Place, precision: str) -> Outcome:

@@ -34,6 +34,7 @@ class Schedule:
     victim: Victim
     long_steps: int
     victim_is_random: bool
+    defence_hides_gradient: bool
     _checked: int = 0
     _search_has_won: bool = False
 
@@ -107,6 +108,7 @@ class Schedule:
         fired = {
             signs.ZERO_GRADIENT: short.met_zero_gradient or long.met_zero_gradient,
             signs.RANDOM_OUTPUTS: self.victim_is_random,
+            signs.IDENTITY_GRADIENT: self.defence_hides_gradient,
             signs.STILL_RISING: len(long.bests) == self.long_steps and long.is_still_rising(short),
         }
         self._checked += 1

@@ -1,6 +1,7 @@
 """Score against budget: a panel for each victim and task, a line for each attack, in its 95% band."""
 
 import itertools
+import textwrap
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes
@@ -39,7 +40,7 @@ def _draw(panel: Axes, rows: Sequence[Row], attacks: Sequence[str]) -> None:
             panel.fill_between([eps for eps, _ in points], low, high, color=f"C{index}", alpha=0.12, linewidth=0)
     if shared["blind"] is not None:
         panel.axhline(shared["blind"], color="grey", linestyle=":", label="blind")
-    panel.set_title(printable(victim_name(shared)), fontsize="medium", parse_math=False, wrap=True)
+    panel.set_title(textwrap.fill(printable(victim_name(shared)), 36), fontsize="medium", parse_math=False)
     panel.set_ylabel(f"{shared['task']} ({shared['metric']})", parse_math=False)
     panel.set(xlabel="eps, in 1/255", xticks=sorted({0, *map(levels, rows)}))
     panel.update_datalim([(0, 0)])

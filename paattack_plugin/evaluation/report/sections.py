@@ -103,9 +103,11 @@ def notes(section: Section) -> list[str]:
         )
     if any(row["defence_gradient"] == "identity" for row in rows):
         found.append(
-            "The defence has no gradient, so the attacks used the identity's. For one of your own that does more "
-            "than round, a stand-in may guide them better: Defence(apply, smooth)."
+            "The defence has no gradient, so the attacks used the identity's. Unless it only rounds, its figures "
+            "may be too high; give it a stand-in with Defence(apply, smooth)."
         )
+    if any(row["attack"] == "auto" and row["threat"] == "transfer" for row in rows):
+        found.append("auto stops at the first image that breaks its own victim, so its transfer figures are high.")
     if (draws := rows[0]["draws"]) > 1:
         found.append(f"This victim is random: each score is the mean over {draws} draws that no attack saw.")
     if section.sample:

@@ -87,7 +87,9 @@ def _table(group: Sequence[Section], setting: str, label: str, split_task: str =
         f"Scores after each attack{split_task and f' on the splits of {split_task}'} ({scores}) with 95% intervals"
     )
     caption += f", and their {rate} reduction rate. {setting}" if has_rate else f". {setting}"
-    caption += " Steps are gradient evaluations, as a mean over the questions."
+    caption += (
+        " Steps are gradient evaluations, as a mean over the questions; auto spends none on one that is broken already."
+    )
     if any(row["unreadable"] or row["clean_unreadable"] for section in group for row in section.rows):
         caption += " In round brackets: the share of unreadable answers, which count as wrong."
     titles = [rf"{escape(name)} $\downarrow$" for name in tasks] + [rf"{rate.title()} SRR (\%) $\uparrow$"] * has_rate
