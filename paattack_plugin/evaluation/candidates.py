@@ -1,7 +1,7 @@
 """Choosing the photos to evaluate, and keeping their clean images."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -36,6 +36,17 @@ class Drawn:
     unreadable: list[str] = field(default_factory=list)
 
 
+@dataclass
+class History:
+    """What earlier commands found out about the photos."""
+
+    # They stay out, or a command with no prototypes would score other images than the attacks before it.
+    guidance: set[str] = field(default_factory=set)
+    # By SHA-256. A photo keeps the clean image that was attacked, as another library's may differ by a level.
+    photos: dict[str, Photo] = field(default_factory=dict)
+    screened: set[str] = field(default_factory=set)  # those known not to be among these prototypes' guidance images
+
+
 class Candidates:
     """The annotated images that exist, in a folder or inside the annotations."""
 
@@ -62,35 +73,28 @@ class Candidates:
         self,
         encoder: Encoder,
         prototypes: Sequence[Prototypes],
-        attacked_before: Mapping[str, Photo],
+        history: History,
         keep_size: bool,
         max_side: int | None,
     ) -> Drawn:
-        """Each task takes its first `limit` usable photos.
-
-        A photo in `attacked_before`, by its SHA-256, keeps that clean image: another library's may differ by a level.
-        """
+        """Each task takes its first `limit` usable photos."""
         if not keep_size and any(each.boxes for task in self.tasks for each in task.questions):
             _check_frame_keeps_boxes(encoder)
         drawn = Drawn()
-        # They stay out, or a command with no prototypes would score other images than the attacks before it.
-        known = {name for run in self._store.runs() for name in run.guidance}
 
-        def prepare(name: str, image: Image.Image) -> Image.Image | Photo | None:
-            if name in known or _is_guidance(image, encoder, prototypes):
+        def prepare(name: str, image: Image.Image) -> Image.Image | None:
+            if name in history.guidance or _is_guidance(image, encoder, prototypes):
                 return None
-            before = attacked_before.get(self._store.digests.of(self._path(name)))
-            if before and self._store.digests.of(self._file(before.pixels)) == before.file:
-                return before
-            return clean_image(image, encoder, keep_size, max_side)
+            kept = self._kept_before(name, history)
+            return open_image(self._file(kept.pixels)) if kept else clean_image(image, encoder, keep_size, max_side)
 
         for task in self.tasks:
             waiting, chosen = iter(self._waiting[task.name]), list[str]()
             while batch := list(itertools.islice(waiting, self.limit and self.limit - len(chosen))):
                 seen = {*drawn.photos, *drawn.guidance, *drawn.unreadable}
-                self._add_photos(
-                    drawn, self._sizes(task, [n for n in batch if n not in seen], keep_size, max_side), prepare
-                )
+                sizes = self._sizes(task, [name for name in batch if name not in seen], keep_size, max_side)
+                self._reuse_photos(drawn, sizes, history)
+                self._add_photos(drawn, {n: size for n, size in sizes.items() if n not in drawn.photos}, prepare)
                 chosen += filter(drawn.photos.__contains__, batch)
             if not chosen:
                 raise ValueError(
@@ -110,8 +114,20 @@ class Candidates:
         task.pictures.write(names, self._extracted)
         return clean_sizes({name: self._path(name) for name in names}, keep_size, max_side)
 
+    def _kept_before(self, name: str, history: History) -> Photo | None:
+        digests = self._store.digests
+        photo = history.photos.get(digests.of(self._path(name)))
+        return photo if photo and digests.of(self._file(photo.pixels)) == photo.file else None
+
+    def _reuse_photos(self, drawn: Drawn, names: Iterable[str], history: History) -> None:
+        """Those that need not even be decoded."""
+        for name in (name for name in names if name not in history.guidance):
+            if (photo := self._kept_before(name, history)) and photo.source in history.screened:
+                with open_header(self._file(photo.pixels)) as header:
+                    drawn.photos[name], drawn.sizes[name] = photo, header.size
+
     def _add_photos(
-        self, drawn: Drawn, sizes: dict[str, tuple[int, int]], prepare: Callable[..., Image.Image | Photo | None]
+        self, drawn: Drawn, sizes: dict[str, tuple[int, int]], prepare: Callable[[str, Image.Image], Image.Image | None]
     ) -> None:
         def read(name: str) -> Image.Image | ImageError:
             try:
@@ -127,9 +143,6 @@ class Candidates:
                     drawn.unreadable.append(name)
                 elif (clean := prepare(name, image)) is None:
                     drawn.guidance.append(name)
-                elif isinstance(clean, Photo):
-                    with open_header(self._file(clean.pixels)) as header:
-                        drawn.photos[name], drawn.sizes[name] = clean, header.size
                 else:
                     drawn.sizes[name] = clean.size
                     yield name, clean
@@ -177,11 +190,11 @@ class Candidates:
 
 
 def _is_guidance(image: Image.Image, encoder: Encoder, prototypes: Sequence[Prototypes]) -> bool:
-    if not (used := {id(each): each for each in prototypes if each.guidance}.values()):
+    if not prototypes:
         return False
     # The guidance may have been this photo's crop. A model that is read after its projector has no one crop.
     views = [image] if encoder.tower.reads_projector else [image, encoder.frame(image)]
-    return any(each.recognises(view) for each in used for view in views)
+    return any(each.recognises(view) for each in prototypes for view in views)
 
 
 def _check_frame_keeps_boxes(encoder: Encoder) -> None:

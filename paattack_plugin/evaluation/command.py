@@ -22,12 +22,12 @@ from ..runs.own_code import behaviour_digest
 from . import vetting
 from .asking import ask
 from .by_question import attack_questions, take_over_broken
-from .candidates import Candidates, Drawn
+from .candidates import Candidates, Drawn, History
 from .conditions import Condition, Conditions
 from .labels import Labels, caption_labels
 from .respondent import Request, Respondent, requests_for
 from .schedule import Schedule, Step, enter
-from .store import AttackFolder, Photo, Run, Store, encoder_key
+from .store import AttackFolder, Run, Store, encoder_key
 from .tasks import Captions, Question, Task, restore_task
 from .tasks.captions import PROMPT
 from .victims import Victim
@@ -43,7 +43,7 @@ class Command:
     conditions: Conditions
     protocol: Settings
     apgd_task: str | None
-    answer_batch_size: int
+    answer_batch_size: int | None
     drawn: Drawn = field(default_factory=Drawn, init=False)
 
     @property
@@ -72,7 +72,7 @@ class Command:
         for done, step in enumerate(steps):
             if step.condition:
                 self._attack(step, steps[:done], kept, figures)
-            for respondent in step.respondents:
+            for respondent in step.respondents[:: 1 if done % 2 else -1]:  # the last to answer is still on the device
                 ask(respondent, self._attacked_requests(step, respondent), self.answer_batch_size)
 
     def _check_apgd_task(self) -> None:
@@ -101,13 +101,16 @@ class Command:
         upgrade_attack_folders(self.store, settings, self.encoder)
         sizing = {name: self.protocol[name] for name in ("keep_size", "max_side")}
         own = {key for key, each in self.store.folders.items() if each.encoder == encoder_key(settings)}
-        attacked_before: dict[str, Photo] = {}
+        history = History()
         for run in self.store.runs():
+            history.guidance.update(run.guidance)
             is_alike = sizing.items() <= run.protocol.items() and any(each.folder in own for each in run.scorings)
             for questions in filter(None, (self.store.question_set(task.questions) for task in run.tasks.values())):
                 questions.scorer(self.tasks)  # refuses a stored task that cannot be scored
-                attacked_before |= {photo.source: photo for photo in questions.photos.values() if is_alike}
-        return self.candidates.draw(self.encoder, self.conditions.prototypes, attacked_before, **sizing)
+                photos = {photo.source: photo for photo in questions.photos.values() if is_alike}
+                history.photos |= photos
+                history.screened.update(photos if set(self.conditions.prototypes) <= set(run.prototypes) else ())
+        return self.candidates.draw(self.encoder, [*self.conditions.prototypes.values()], history, **sizing)
 
     def _clean_requests(self, task: Task, draws: Sequence[int]) -> Iterator[Request]:
         questions = self.drawn.questions[task.name]
@@ -160,6 +163,7 @@ class Command:
             sorted(self.drawn.unreadable),
             versions(),
             self.conditions.names,
+            sorted(self.conditions.prototypes),
         )
         enter(run, steps)
         shards.gather(None)  # every process has read the earlier runs

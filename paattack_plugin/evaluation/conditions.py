@@ -64,7 +64,7 @@ class Conditions:
             name: self._made[name, self.budgets[0]].goal if makers[name] else METHODS[name].goal for name in makers
         }
         used = [prototypes, *(getattr(attack, "prototypes", None) for attack in self._made.values())]
-        self.prototypes = [each for each in used if each is not None]
+        self.prototypes = {each.checksum: each for each in set(used) if each is not None and each.guidance}
 
     def against(self, respondents: Sequence[Respondent]) -> list[Condition]:
         return [

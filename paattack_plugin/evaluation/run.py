@@ -82,7 +82,7 @@ def evaluate(
         protocol = {"keep_size": keep_size, "max_side": max_side, "seed": seed}
         command = Command(store, encoder, model_name, candidates, conditions, protocol, apgd_task, answer_batch_size)
         command.run(victims, box_scale, figures)
-        return shards.on_leader(lambda: write_outputs(Store(store.root), tasks))
+        return shards.on_leader(lambda: write_outputs(Store(store.root), tasks, keep_page=True))
 
 
 def _behind(encoder: Encoder, defence: Defence | None) -> Encoder:

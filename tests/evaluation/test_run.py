@@ -124,6 +124,7 @@ def test_every_image_that_is_left_out_is_named(setting, capsys):
     (setting.photos / NAMES[2]).write_bytes(b"damaged")
     rows = [{"image": name, "question": "Is there a dog?", "answer": "yes"} for name in [*NAMES, "absent\x1b[2J.jpg"]]
     prototypes = Prototypes.build(setting.model, guidance, k=2)
+    assert setting.run(victim, tasks=[Pope(rows)], attacks=[])["rows"][0]["images"] == 3  # it has not screened them
     results = setting.run(victim, tasks=[Pope(rows)], attacks=["pa"], prototypes=prototypes)
     left_out = {"guidance": [NAMES[1]], "unreadable": [NAMES[2]], "not_found": {"pope": ["absent\x1b[2J.jpg"]}}
     left_out["rows"] = {"pope": {}}

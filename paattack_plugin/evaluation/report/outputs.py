@@ -37,7 +37,8 @@ def rescore(out: StrPath, tasks: Sequence[Task] = ()) -> Results:
         return write_outputs(store, tasks)
 
 
-def write_outputs(store: Store, tasks: Sequence[Task]) -> Results:
+def write_outputs(store: Store, tasks: Sequence[Task], keep_page: bool = False) -> Results:
+    """With `keep_page`, the page and the curves, which take longest, are not drawn again for the same results."""
     reader, out = AnswerReader(store, tasks), store.root
     shown = [(each, blocks) for each in sort_into_samples(store) if (blocks := list(reader.blocks(each)))]
     missing = {"missing": {name: list(found) for name, found in vars(reader.missing).items()}}
@@ -73,10 +74,11 @@ def write_outputs(store: Store, tasks: Sequence[Task]) -> Results:
     results = json.loads(json.dumps(results))
     with atomic_file(out / paths.TRANSCRIPT) as file:
         file.writelines(line.encode() for block in blocks for line in transcript(block))
-    write_json(out / paths.RESULTS, results)
     write_bytes(out / paths.CSV, render_csv(results))
     write_bytes(out / paths.TEX, render_tex(results))
-    write_bytes(out / paths.REPORT, render_page(results, gallery(out, blocks), _draw_curves(out, results)))
+    if not (keep_page and (out / paths.REPORT).exists() and folder.read_record(out / paths.RESULTS) == results):
+        write_bytes(out / paths.REPORT, render_page(results, gallery(out, blocks), _draw_curves(out, results)))
+    write_json(out / paths.RESULTS, results)  # last, so that it vouches for the page
     return results
 
 

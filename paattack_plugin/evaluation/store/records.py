@@ -144,6 +144,7 @@ class Run:
     unreadable: list[str]
     versions: dict[str, str]
     attacks: list[str] = field(default_factory=list)  # the names that it was given
+    prototypes: list[str] = field(default_factory=list)  # the checksums of those whose guidance images it left out
     scorings: list[Scoring] = field(default_factory=list)
     goals: list[Goals] = field(default_factory=list)
 
