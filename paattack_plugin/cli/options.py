@@ -183,7 +183,8 @@ def read_prototypes(arguments: argparse.Namespace, attacks: Sequence[str]) -> Pr
 
 def attacked_model_name(arguments: argparse.Namespace) -> str:
     """As tables and records show it."""
-    return " + ".join(filter(None, [arguments.model, arguments.victim_encoder]))
+    name = " + ".join(filter(None, [arguments.model, arguments.victim_encoder]))
+    return f"{name} in {arguments.dtype}" if arguments.dtype not in (None, "auto") else name
 
 
 def make_encoder(

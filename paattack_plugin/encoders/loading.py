@@ -42,6 +42,10 @@ def load_model(
     else:
         model = (_load_timm if source == "timm" else _load_open_clip)(rest).to(dtype=kind).eval()
     if device_map is not None:
+        named = {name for name, _ in (*model.named_modules(), *model.named_parameters(remove_duplicate=False))}
+        if isinstance(device_map, Mapping) and (unknown := sorted(device_map.keys() - named)):
+            parts = ", ".join(dict(model.named_children()))
+            raise ValueError(f"The device map names {unknown[0]!r}, which {name} does not have. It has {parts}.")
         return model
     if not vision_only:
         return model.to(device)

@@ -8,7 +8,6 @@ from typing import Any
 from ..checks import whole_levels
 from ..encoders import Encoder
 from ..encoders.families.custom import CustomTower
-from ..encoders.identity import fingerprint
 from ..files import name_hash
 from ..goals import Goal
 from ..migrations.continuing import take_over_answers, upgrade_attack_folders
@@ -86,15 +85,12 @@ class Command:
 
     def _encoder_settings(self) -> Settings:
         encoder = self.encoder
-        # The identity's fingerprint forgives small changes, and knows nothing of the user's own code.
+        settings = encoder_settings(encoder, self.protocol["keep_size"], self.protocol["max_side"])
         is_wrapped = encoder.tower.owner is not encoder.model
-        exact = model_digest(encoder.model) if is_wrapped else fingerprint(encoder.tower.feature_weights())
         if is_wrapped or isinstance(encoder.tower, CustomTower) or runs_own_code(*encoder.tower.vision_modules()):
-            exact = name_hash(exact, behaviour_digest(encoder))
-        return {
-            **encoder_settings(encoder, self.protocol["keep_size"], self.protocol["max_side"]),
-            "exact_weights": exact,
-        }
+            around = model_digest(encoder.model) if is_wrapped else None
+            settings["exact_weights"] = name_hash(settings["exact_weights"], around, behaviour_digest(encoder))
+        return settings
 
     def _open_and_draw(self, settings: Settings) -> Drawn:
         self.store.claim()

@@ -9,6 +9,7 @@ from typing import Any
 from ..attacks import EncoderAttack
 from ..checks import check_count, whole_levels
 from ..encoders import Encoder
+from ..encoders.identity import fingerprint
 from ..execution.precision import resolved_precision
 from ..migrations.attack_folders import upgrade_attack_folder
 from . import folder, shards
@@ -38,6 +39,8 @@ def encoder_settings(encoder: Encoder, keep_size: bool, max_side: int | None) ->
     """`encoder` comes from `for_files`."""
     return {
         **asdict(encoder.identity(weights=True)),
+        # The identity's fingerprint forgives small changes, such as another dtype's rounding.
+        "exact_weights": fingerprint(encoder.tower.feature_weights())[:32],
         "keep_size": keep_size,
         "max_side": max_side if max_side is None else check_count("max_side", max_side),
         "preprocessing": encoder.preprocessing(),

@@ -146,6 +146,8 @@ def test_a_device_map_places_a_transformers_model_and_no_other(llava_name, tmp_p
     assert model.lm_head.weight.is_meta and Encoder(model).device.type == "cpu"
     with pytest.raises(ValueError, match="only hf: models"):
         load_model("timm:vit_tiny_patch16_224", device_map="auto")
+    with pytest.raises(ValueError, match="names 'nope'"):
+        load_model(llava_name, device_map={"": "cpu", "nope": "cpu"})
     command = ["attack", str(tiny.write_images(tmp_path / "in", ["a.png"])), "--attack", "veattack", "--steps", "1"]
     command += ["--out", str(tmp_path / "out"), "--device-map"]
     assert main([*command, "auto", "--model", "timm:vit_tiny_patch16_224"]) == 2

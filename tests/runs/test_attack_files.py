@@ -61,7 +61,9 @@ def test_an_attack_that_needs_labels_is_sent_to_evaluate(vit, sources, tmp_path)
         attack_files(WhiteBoxAPGD(vit), sources, tmp_path / "out")
 
 
-def test_another_activation_does_not_continue_a_folder(sources, tmp_path):
+def test_another_activation_or_dtype_does_not_continue_a_folder(sources, tmp_path):
     attack_files(Recording(tiny.vit()), sources, tmp_path / "out")
     with pytest.raises(ValueError, match="activation was"):
         attack_files(Recording(tiny.vit(act_layer="quick_gelu")), sources, tmp_path / "out")
+    with pytest.raises(ValueError, match="exact_weights was"):
+        attack_files(Recording(tiny.vit().bfloat16()), sources, tmp_path / "out")
