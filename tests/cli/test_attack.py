@@ -347,7 +347,8 @@ def test_prototypes_of_other_weights_are_refused(paattack, command, tmp_path):
 def test_a_failed_write_is_finished_later(paattack, command, out):
     paattack(*command, "--out", out.with_name("warm"))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))  # as a full disk: settings fit, a PNG does not
+    room = (out.with_name("warm") / "settings.json").stat().st_size
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))  # as a full disk: settings fit, a PNG does not
     try:
         status, _, errors = paattack(*command)
     finally:
