@@ -57,6 +57,16 @@ def test_the_undefended_models_images_show_what_the_defence_is_worth(tmp_path, v
         evaluate(None, Encoder(vit, defence="blur:2.0"), tasks, defence="jpeg:75", **options)
 
 
+def test_an_attack_that_adapts_to_a_random_defence_keeps_its_label_and_its_comparison(tmp_path, vit):
+    tasks = [Classes(classified(tmp_path / "classes", vit, 4))]
+    options = {"attacks": ["apgd"], "eps": 12 / 255, "steps": 2, "precision": "fp32", "out": tmp_path / "out"}
+    evaluate(None, vit, tasks, **options)
+    results = evaluate(None, vit, tasks, defence="noise:0.03", **options)
+    assert {row["label"] for row in results["rows"] if row["attack"] == "apgd"} == {"apgd", "apgd (unaware)"}
+    through = [row["adversarial"] for row in results["rows"] if row["label"] == "apgd"]
+    assert results["victim_comparisons"][-1]["scores"] == through[::-1]
+
+
 def test_a_changed_function_is_another_defence_and_a_missing_gradient_is_said(setting):
     def victim(images, prompts):
         return ["dog"] * len(prompts)

@@ -9,7 +9,7 @@ from ...runs.folder import as_flag
 from ..store import AttackFolder, Run
 from .samples import Figure
 
-OF_ONE_MODEL = ("prototypes", "feature_layer", "inner_blocks", "draws")  # options that follow the model
+OF_ONE_MODEL = ("prototypes", "feature_layer", "inner_blocks", "draws", "step_rule")  # these follow the model
 _SHORT_KEY = 6
 
 
