@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...execution.precision import is_out_of_memory
 from .climbing import Ask, Climber, Look, Steps
 from .passes import Passes
 
@@ -45,8 +46,8 @@ def serve(waiting: Iterator[Place], passes: Passes, size: int) -> Iterator[Place
         with torch.inference_mode(False), torch.autocast(passes.device.type, enabled=False):
             try:
                 replies = passes.ask(batch) if isinstance(served[0].request, Ask) else passes.look(batch)
-            except torch.OutOfMemoryError:
-                if len(served) == 1:
+            except RuntimeError as error:
+                if len(served) == 1 or not is_out_of_memory(error):
                     raise
                 size = len(served) // 2
                 continue
