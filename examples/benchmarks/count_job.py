@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--full-size", action="store_true", help="COCO's own sizes, which take far longer")
     arguments = parser.parse_args()
     sys.path.append(str(Path(__file__).parents[2]))
-    from tests.simulated import device
+    from tests.devices import simulated as device
 
     model, processor = llava_job.make_llava(llava_job.SHAPES["tiny"], torch.device("cpu"))
     encoder, counts = Encoder(model.to(device.DEVICE), processor=processor), Counter[str]()

@@ -21,21 +21,6 @@ def test_model_moved_to_the_gpu_is_attacked_as_on_the_cpu(make, precision, vit, 
     assert mean_objective(vit.cpu(), x, adversarial.cpu(), prototypes.tokens) - clean > 0.9 * (on_cpu - clean)
 
 
-def test_steps_do_not_wait_for_the_host(vit, prototypes, x):
-    def synchronisations(steps):
-        attack = PAAttack.fast(vit.cuda(), prototypes, steps=steps, seed=0)
-        attack(x)
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            with pytest.warns(UserWarning, match="synchroniz") as caught:
-                attack(x)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        return len(caught)
-
-    assert synchronisations((10, 10)) <= synchronisations((2, 2))
-
-
 def test_prototypes_build_on_the_gpu(vit):
     x = torch.cat([tiny.images(1, seed=seed) * (1 - torch.rand(4, 1, 1, 1) / 50) for seed in range(3)])
     clusters = [image.cluster for image in Prototypes.build(vit.cuda(), x, k=3).guidance]

@@ -1,0 +1,136 @@
+"""Ranks the attacks of an evaluation folder by how far they lower the probability of the right answer.
+
+python examples/benchmarks/answer_probability.py FOLDER --model hf:Salesforce/blip-vqa-base --against pa-fast
+
+An answer flips or does not, but its probability moves on every photo, so this needs far fewer photos than accuracy.
+For an answer of several tokens it is the geometric mean over them, and for a caption over all its references.
+"""
+
+import argparse
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paattack_plugin import load_model, load_processor, read_image
+from paattack_plugin.checks import whole_levels
+from paattack_plugin.evaluation import make_victim
+from paattack_plugin.evaluation.report.samples import sort_into_samples
+from paattack_plugin.evaluation.store import AttackFolder, Store
+from paattack_plugin.evaluation.tasks import Question, Task
+from paattack_plugin.evaluation.victims.vision_cache import each_image_encoded_once
+from paattack_plugin.metrics.srr import FEWEST_RELIABLE_IMAGES, RESAMPLES, percentile_interval
+from paattack_plugin.runs.shards import choose_device
+
+CLEAN = "clean"
+Place = tuple[str, str, int]  # a question's photo, its task, and its number in that task
+
+
+def with_right_answer(task: Task, question: Question) -> Question:
+    has_one = task.is_right(question, "") is not None
+    return replace(question, references=(task.target(question),)) if has_one else question
+
+
+@torch.no_grad()
+def probabilities(victim: Any, photo: Tensor, questions: Sequence[Question]) -> list[float]:
+    """In points, for a (1, 3, H, W) photo."""
+    with victim.holding_model(), each_image_encoded_once(victim.model):
+        return [100 * victim.loss(photo, [question]).neg().exp().item() for question in questions]
+
+
+def label(folder: AttackFolder) -> str:
+    steps = sum(folder.settings["steps"])
+    return f"{folder.name}:{steps} at {whole_levels(folder.eps)}/255 ({folder.dataset.root.name})"
+
+
+def measure(store: Store, victim: Any) -> dict[str, dict[Place, float]]:
+    """For the clean photos and each attack, on the folder's latest sample."""
+    asked: dict[str, dict[tuple[str, Place], Question]] = defaultdict(dict)  # by file, so that each is encoded once
+    for figure in sort_into_samples(store)[0].figures:
+        if figure.folder.is_control:
+            continue
+        questions = store.question_set(figure.entry.questions)
+        task, attacked = questions.scorer([]), store.attacked_images(questions, figure.folder, figure.goals)
+        for name, images in ((CLEAN, store.clean_images(questions)), (label(figure.folder), attacked)):
+            for number, ((photo, question), image) in enumerate(zip(questions, images, strict=True)):
+                if image:
+                    asked[image.file][name, (photo, task.name, number)] = with_right_answer(task, question)
+    found: dict[str, dict[Place, float]] = defaultdict(dict)
+    for file, own in asked.items():
+        photo = read_image(store.root / file)[None].to(victim.model.device)
+        for (name, place), value in zip(own, probabilities(victim, photo, [*own.values()]), strict=True):
+            found[name][place] = value
+    return found
+
+
+class PairedMeans:
+    """Means over questions, in the sample itself and then in resamples of its photos that all attacks share."""
+
+    def __init__(self, photo_of_question: Sequence[str]) -> None:
+        photos, which = np.unique(photo_of_question, return_inverse=True)
+        self.photos = len(photos)
+        drawn = np.random.default_rng(0).multinomial(len(photos), np.full(len(photos), 1 / len(photos)), RESAMPLES)
+        counts = np.vstack([np.ones(len(photos)), drawn])[:, which]
+        self._shares = counts / counts.sum(1, keepdims=True)
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return self._shares @ values
+
+
+def with_interval(means: np.ndarray, form: str = ".1f") -> str:
+    low, high = percentile_interval(means[1:]) or (np.nan, np.nan)
+    return f"{means[0]:{form}} [{low:{form}}, {high:{form}}]"
+
+
+def print_ranking(drops: dict[str, np.ndarray], baseline: np.ndarray, heading: str) -> None:
+    print(f"\n| {heading} | drop, points | difference | ratio |\n" + "| --- " * 4 + "|")
+    for name, drop in sorted(drops.items(), key=lambda each: -each[1][0]):
+        cells = with_interval(drop), with_interval(drop - baseline, "+.1f"), with_interval(drop / baseline, ".2f")
+        print(f"| {name} |", *(f"{cell} |" for cell in cells))
+
+
+def named(labels: Iterable[str], name: str | None) -> str:
+    labels = list(labels)
+    fitting = [each for each in labels if name is None or each.startswith((f"{name}:", f"{name} "))]
+    if name is not None and len(fitting) != 1:
+        raise SystemExit(f"--against {name} fits {len(fitting)} of these attacks: {'; '.join(labels)}.")
+    return fitting[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("folder", type=Path, help="the output of paattack evaluate")
+    add("--model", required=True, help="the transformers model to ask")
+    add("--untiled", action="store_true", help="give SmolVLM one view of 512 px")
+    add("--against", help="the attack that the others are compared with, as NAME or NAME:STEPS")
+    add("--sets", type=int, default=1, help="also rank the worst case of each set of up to this many attacks")
+    add("--device", help="default: a GPU if there is one")
+    options = parser.parse_args()
+
+    model = load_model(options.model, choose_device(options.device))
+    untiled = {"do_image_splitting": False, "size": {"longest_edge": 512}} if options.untiled else {}
+    found = measure(Store(options.folder), make_victim(model, load_processor(model, untiled)))
+    places = [place for place in found[CLEAN] if all(place in each for each in found.values())]
+    values = {name: np.array([own[place] for place in places]) for name, own in found.items()}
+    clean, means = values.pop(CLEAN), PairedMeans([photo for photo, *_ in places])
+    drops, against = {name: means(clean - own) for name, own in values.items()}, named(values, options.against)
+    print(f"{len(places)} questions on {means.photos} photos; the right answer's probability is {clean.mean():.1f}%.")
+    print(f"Brackets hold paired 95% intervals. Differences and ratios are to {against}.")
+    if means.photos < FEWEST_RELIABLE_IMAGES:
+        print(f"With fewer than {FEWEST_RELIABLE_IMAGES} photos, the intervals are too narrow.")
+    print_ranking(drops, drops[against], "attack")
+    for size in range(2, min(options.sets, len(values)) + 1):
+        sets = itertools.combinations(values, size)
+        worst = {", ".join(each): means(clean - np.min([values[name] for name in each], 0)) for each in sets}
+        print_ranking(worst, drops[against], f"worst case of {size}")
+
+
+if __name__ == "__main__":
+    main()
