@@ -52,6 +52,11 @@ def finish(results: dict[str, Any], arguments: argparse.Namespace, unreadable: S
         )
     if masked := sorted({name for row in results["rows"] for name in row["signs"] if name in OF_MASKING}):
         raise ValueError(f"--fail-under cannot pass a figure on which the check {masked[0]} fired; see the table.")
+    if where := next(_without_white_box(results["rows"]), None):
+        raise ValueError(
+            f"--fail-under cannot pass {where}: no white-box attack ran there, so the score may be far lower. "
+            "Run --attack auto, which needs that victim as a local --model."
+        )
     return status
 
 
@@ -63,6 +68,13 @@ def _under(rows: Sequence[dict[str, Any]], gate: float) -> Iterator[str]:
         if lowest["adversarial"] < gate:
             where = f"for {victim_name(lowest)} under {attack_label(lowest)}"
             yield f"{task} is {lowest['adversarial']:.1f} {where}, below {gate:g}."
+
+
+def _without_white_box(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+    from ..evaluation.report.sections import levels, victim_name
+
+    places = [(f"{victim_name(row)} on {row['task']} at {levels(row)}/255", row["threat"]) for row in rows]
+    return (place for place, _ in places if (place, "white-box") not in places)
 
 
 def _score(text: str) -> float:

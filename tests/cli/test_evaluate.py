@@ -70,6 +70,15 @@ def test_fail_under_gates_on_the_lowest_attacked_score(paattack, bare, photos, t
     assert [paattack("report", tmp_path / "out", f"--fail-under={score}")[0] for score in (10, 0, 0.5)] == [3, 0, 2]
 
 
+def test_fail_under_passes_no_task_without_a_white_box_attack(paattack, bare, photos, tmp_path):
+    dogs = [{"image": name, "question": "Is there a dog?", "answer": "yes"} for name in annotations.NAMES]
+    command = [*bare, photos, "--pope", annotations.write(tmp_path / "p.jsonl", dogs), "--fail-under=0", "--steps=1"]
+    status, _, errors = paattack(*command, "--attack=veattack")
+    assert status == 2 and "on pope at 2/255: no white-box attack ran" in errors
+    assert paattack(*command, "--attack=apgd")[0] == 0
+    assert "at 4/255: no white-box" in paattack(*command, "--attack=veattack", "--eps=4/255")[2]
+
+
 def test_every_task_has_its_flag():
     assert list(TASK_FLAGS) == [task.name for task in TASKS]
 
