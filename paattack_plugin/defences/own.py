@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_pixel_range
+from ..execution.precision import is_out_of_memory
 from ..gradients import with_gradient
 from .draws import drawn, uses_randomness
 from .probing import PROBE_SIDES, BatchFunction, digest, has_gradient, keeps_pixels_in_place, probe_image, under_draws
@@ -82,9 +83,9 @@ class OwnFunction:
             try:
                 under_draws(partial(self._run, self._apply), probe, is_random=False)
                 return probe
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 errors.append(error)
         if isinstance(errors[0], _Refusal):
             raise errors[0]

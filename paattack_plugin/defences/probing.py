@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..execution.precision import is_out_of_memory
 from ..files import sha256
 from .draws import drawn
 
@@ -48,9 +49,9 @@ def has_gradient(function: BatchFunction, probe: Tensor, is_random: bool) -> boo
         try:
             with drawn(seed), torch.enable_grad():
                 (gradient,) = torch.autograd.grad(function(photo), photo, change)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, TypeError):  # it calls numpy, detaches, or has no backward pass
+        except (RuntimeError, TypeError) as error:  # it calls numpy, detaches, or has no backward pass
+            if is_out_of_memory(error):
+                raise
             return False
         explained, whole = (gradient * (high - low)).sum(), change.square().sum()
         if not explained >= _LEAST_EXPLAINED * whole:

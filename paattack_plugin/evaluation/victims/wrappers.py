@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...defences import drawn
 from ...execution.borrowing import PARALLEL_WRAPPERS
 from ...execution.taps import input_of
 from .base import placement
@@ -46,5 +47,5 @@ def resizes(wrapper: nn.Module, classifier: nn.Module, own_size: tuple[int, ...]
     """Whether the classifier gets another size than the wrapper does."""
     device, dtype = placement(wrapper)
     double = torch.zeros(1, 3, *(2 * side for side in own_size), device=device, dtype=dtype)
-    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with torch.no_grad(), drawn(0):
         return input_of(classifier, partial(wrapper, double)).shape != double.shape
