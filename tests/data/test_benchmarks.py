@@ -161,14 +161,14 @@ IMAGENET = Benchmark(Classes, "val.txt", ("image", "label"), [(NAMES[5], 2, "2")
 ALL = [MME, SCIENCE_QA, GQA, CHART_QA, DOC_VQA, MMBENCH, IMAGENET]
 
 
-@pytest.mark.parametrize("benchmark", ALL, ids=lambda each: each.file)
-def test_as_published_and_as_a_spreadsheet_saves_it(benchmark, tmp_path):
+@pytest.mark.parametrize("case", ALL, ids=lambda each: each.file)
+def test_as_published_and_as_a_spreadsheet_saves_it(case, tmp_path):
     for task in (
-        benchmark.task(benchmark.publish(tmp_path)),
-        benchmark.task(benchmark.save_again(tmp_path), rule=benchmark.rule),
+        case.task(case.publish(tmp_path)),
+        case.task(case.save_again(tmp_path), rule=case.rule),
     ):
-        assert task.left_out == ({"no picture": 1} if benchmark is SCIENCE_QA else {})
-        answered, restored = benchmark.answered(task), restore_task(task.name)
+        assert task.left_out == ({"no picture": 1} if case is SCIENCE_QA else {})
+        answered, restored = case.answered(task), restore_task(task.name)
         stored = load_questions(json.loads(json.dumps(dump_questions(task.match(NAMES)))))
         scored = restored.scored(
             {
@@ -176,17 +176,17 @@ def test_as_published_and_as_a_spreadsheet_saves_it(benchmark, tmp_path):
                 for name, pairs in answered.items()
             }
         )
-        assert (restored.metric_of(task.questions), scored.score) == (benchmark.metric, pytest.approx(benchmark.score))
-        assert scored.resample(np.full((1, len(answered)), 2)) == pytest.approx([benchmark.score])
+        assert (restored.metric_of(task.questions), scored.score) == (case.metric, pytest.approx(case.score))
+        assert scored.resample(np.full((1, len(answered)), 2)) == pytest.approx([case.score])
 
 
 @pytest.mark.parametrize(
-    ("benchmark", "rule", "metric", "score"),
+    ("case", "rule", "metric", "score"),
     [(MME, "f1", "F1", 600 / 7), (GQA, "vqa", "VQA accuracy", 100), (MMBENCH, "plain", "accuracy", 75)],
 )
-def test_the_user_can_choose_the_rule(benchmark, rule, metric, score, tmp_path):
-    task = benchmark.task(benchmark.publish(tmp_path), rule=rule)
-    assert (task.metric_of(task.questions), task.scored(benchmark.answered(task)).score) == (
+def test_the_user_can_choose_the_rule(case, rule, metric, score, tmp_path):
+    task = case.task(case.publish(tmp_path), rule=rule)
+    assert (task.metric_of(task.questions), task.scored(case.answered(task)).score) == (
         metric,
         pytest.approx(score),
     )
@@ -216,13 +216,13 @@ def test_turns_must_be_there_and_share_their_image():
         Choices([{**row, "image": f"{row['index']}.png"} for row in MMBENCH.rows])
 
 
-@pytest.mark.parametrize(("benchmark", "replies"), [(MME, ["Yes", "No"]), (MMBENCH, ["A", "B"])])
-def test_the_worst_case_of_groups_is_the_lowest_of_all_mixtures(benchmark, replies):
-    task, generator = benchmark.task(benchmark.rows), np.random.default_rng(0)
+@pytest.mark.parametrize(("case", "replies"), [(MME, ["Yes", "No"]), (MMBENCH, ["A", "B"])])
+def test_the_worst_case_of_groups_is_the_lowest_of_all_mixtures(case, replies):
+    task, generator = case.task(case.rows), np.random.default_rng(0)
     for attacks in generator.choice(replies, (5, 2, len(task.questions))).tolist():
         mixtures = itertools.product(*map(set, zip(*attacks, strict=True)))
-        lowest = min(task.scored(benchmark.answered(task, each)).score for each in mixtures)
-        assert task.scored(task.worst([benchmark.answered(task, each) for each in attacks])).score == lowest
+        lowest = min(task.scored(case.answered(task, each)).score for each in mixtures)
+        assert task.scored(task.worst([case.answered(task, each) for each in attacks])).score == lowest
 
 
 def test_imagenet_indices_are_asked_and_answered_in_words(tmp_path):
