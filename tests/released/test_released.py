@@ -199,7 +199,10 @@ def test_version_1_answers_go_only_to_the_model_that_gave_them():
     assert version_1_key("hf:model", plain) is None
 
 
-def test_a_version_2_evaluation_continues_with_nothing_done_again():
+def test_a_version_2_evaluation_continues_with_nothing_done_again(monkeypatch):
+    # A victim's identity holds the release of transformers, as another may answer otherwise.
+    for module in ("transformers.configuration_utils", "transformers.generation.configuration_utils"):
+        monkeypatch.setattr(f"{module}.__version__", read("model/config.json")["transformers_version"])
     out, model = "version_2/evaluation", load_model("hf:model")
     model.generation_config.eos_token_id = [5, 6]
     old = read(f"{out}/results.json")
