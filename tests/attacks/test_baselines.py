@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from sklearn.cluster import KMeans
 
-from paattack_plugin import CentroidAttack, Encoder, MAttack, VTAttack
+from paattack_plugin import CentroidAttack, Encoder, MAttack, Prototypes, VTAttack
+from paattack_plugin.attacks import centroid
 from paattack_plugin.attacks.vt import cluster_centres
 from paattack_plugin.encoders import Session
 from tests import tiny
+from tests.tiny_vlms import VLMS
 
 EXACT = {"random_start": False, "precision": "fp32", "seed": 0}
 
@@ -80,17 +82,44 @@ def test_m_attack_steps_on_a_new_crop_of_half_to_nine_tenths_of_the_image(vit):
         MAttack(vit, target=x)
 
 
-def test_centroid_attack_leaves_each_token_and_the_centroid_as_seen_from_the_mean_token(vit, x):
+def test_centroid_attack_lowers_each_local_centroids_best_match_among_the_tokens(vit, x):
     encoder, guidance = Encoder(vit), tiny.images(8, seed=99)
     prototypes = tiny.prototypes(vit)
     assert len(set(torch.tensor([image.cluster for image in prototypes.guidance]).bincount().tolist())) > 1
     mu = F.normalize(encoder.tokens(guidance), dim=-1).mean((0, 1))
     moved = CentroidAttack(vit, prototypes, steps=1, **EXACT)(x)
     clean, now = (F.normalize(F.normalize(encoder.tokens(each), dim=-1) - mu, dim=-1) for each in (x, moved))
-    terms = F.cosine_similarity(now, clean, dim=-1) + 2.5 * F.cosine_similarity(now, clean.mean(1, True), dim=-1)
+    expected = []
+    for t, moved_t in zip(clean, now, strict=True):
+        likeness = [[torch.exp((one @ other - 1) / 0.2) for other in t] for one in t]
+        sums = [sum(share * t[j] for j, share in enumerate(row) if j != i) for i, row in enumerate(likeness)]
+        matches = [0.12 * torch.logsumexp(moved_t @ (each / each.norm()) / 0.12, 0) for each in sums]
+        weights = [1 / sum(row) for row in likeness]
+        expected.append(-sum(w * match for w, match in zip(weights, matches, strict=True)) / sum(weights))
     objective = CentroidAttack(vit, prototypes, steps=3, **EXACT).run(x).objective
-    torch.testing.assert_close(objective[:, 1], -terms.mean(1))
+    torch.testing.assert_close(objective[:, 1], torch.stack(expected))
     assert (objective.diff() > 0).all()
+
+
+@pytest.mark.parametrize("side", [1, 16, 17, 24, 32, 128])
+def test_centroids_are_bounded_and_spread_over_the_whole_view(side):
+    chosen = centroid.anchors(side * side, torch.device("cpu"))
+    assert len(chosen.unique()) == len(chosen) == min(side * side, 256)
+    assert len((chosen // side).unique()) == side and len((chosen % side).unique()) > 0.8 * side
+    centroids, weights = centroid.local_centroids(F.normalize(torch.randn(2, 3, side * side, 8), dim=-1))
+    torch.testing.assert_close(centroids.norm(dim=-1), torch.ones(2, 3, len(chosen)))
+    torch.testing.assert_close(weights.sum(-1), torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("name", ["llava_next", "qwen3_vl"])
+def test_centroid_attack_serves_tiles_pooled_prototypes_and_inner_layers(name):
+    model, processor = VLMS[name]()
+    encoder, x = Encoder(model, processor=processor), tiny.images(2, (45, 70))
+    attack = CentroidAttack.fast(encoder, Prototypes.synthetic(encoder, 2, 4), 16 / 255, steps=6, seed=0)
+    together = attack.run(x).objective
+    assert (together[:, -1] > together[:, 0] + 0.02).all()
+    attack.batch_size = 1
+    torch.testing.assert_close(attack.run(x[1:]).objective[0, 0], together[1, 0], atol=0.01, rtol=0)
 
 
 def test_centroid_attack_takes_a_version_1_file(vit, x):

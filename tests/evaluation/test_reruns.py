@@ -5,7 +5,8 @@ import shutil
 import pytest
 import torch
 
-from paattack_plugin import Encoder, SignNoise, files
+from paattack_plugin import CentroidAttack, Encoder, SignNoise, files
+from paattack_plugin.attacks.guided import GuidedAttack
 from paattack_plugin.evaluation import Pope, Victim, Vqa, rescore
 from paattack_plugin.evaluation.report import format_tables
 from tests import annotations, tiny
@@ -45,6 +46,16 @@ def test_other_steps_add_rows(setting):
     rows = setting.run(setting.victim(), steps=3)["rows"]
     assert [(row["label"], row["steps"]) for row in rows[1:3]] == [("veattack (steps 2)", 2), ("veattack (steps 3)", 3)]
     assert (figure(rows[1]), rows[1]["folder"]) == (figure(first), "images/veattack_eps2")
+
+
+def test_figures_of_the_single_centroid_stay_beside_those_of_local_ones(setting, prototypes, monkeypatch):
+    options = {"attacks": ["centroid"], "prototypes": prototypes}
+    with monkeypatch.context() as patch:  # the settings that release 0.2 stored
+        patch.setattr(CentroidAttack, "settings", lambda own: {**GuidedAttack.settings(own), "centroid_weight": 2.5})
+        first = setting.run(setting.victim(), **options)["rows"][1]
+    rows = {row["label"]: row for row in setting.run(setting.victim(), **options)["rows"]}
+    old, new = rows["centroid (centroid_weight 2.5)"], rows["centroid (bandwidth 0.2, centroids 256, softness 0.12)"]
+    assert (figure(old), old["folder"]) == (figure(first), first["folder"]) and new["folder"] != old["folder"]
 
 
 def test_each_clean_image_is_kept_once_and_each_file_is_hashed_once(setting, victim, monkeypatch):

@@ -85,7 +85,7 @@ def _differences(
             for each in (rivals if name in OF_ONE_MODEL else namesakes)
         )
     ]
-    remarks = [f"{name} {_short(name, folder.options.get(name))}" for name in differing]
+    remarks = [f"{name} {_short(name, folder.options[name])}" for name in differing if name in folder.options]
     if sum(each.options == folder.options for each in rivals) > 1:
         remarks.append(f"for victim {(folder.victim or '')[-_SHORT_KEY:]}")
     return remarks
