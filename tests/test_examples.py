@@ -4,8 +4,13 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 from examples import ablation
+from examples.benchmarks import answer_probability
+from paattack_plugin import load_model
+from paattack_plugin.evaluation import Pope, TransformersVictim, evaluate
+from paattack_plugin.images import open_image
 from tests import annotations, tiny
 from tests.evaluation.scripted import save_yes_or_no_llava
 
@@ -69,3 +74,27 @@ def test_ablation_runs_every_study(ablation_arguments, tmp_path):
     assert variants.pop("construction") >= 4  # on nine images, both PCA sizes keep every component
     expected = {"components": 7, "lambda": 3, "target": 5, "guidance-set": 2, "stages": 4, "temperature": 5, "layer": 2}
     assert variants == expected
+
+
+def test_the_drop_in_the_right_answers_probability(tmp_path, capsys):
+    llava_name = save_yes_or_no_llava(tmp_path / "model")
+    photos, out = tiny.write_images(tmp_path / "photos", annotations.NAMES), tmp_path / "out"
+    task = Pope([{"image": name, "question": "Is there a dog?", "answer": "yes"} for name in annotations.NAMES])
+    model, command = load_model(llava_name, "cpu"), [str(out), "--model", llava_name, "--device=cpu"]
+    with pytest.raises(SystemExit, match="holds no attack"):
+        answer_probability.main(command)
+    evaluate(photos, model, [task], out=out, attacks=["veattack", "apgd"], eps=32 / 255, steps=3)
+    victim = TransformersVictim(model)
+
+    def probability(files):
+        images = list(map(open_image, files))
+        with torch.no_grad():
+            logits = model(**victim.inputs(images, [task.questions[0].prompt] * len(images))).logits[:, -1]
+        spellings = {victim.processor.tokenizer.convert_tokens_to_ids(word) for word in ("yes", "Yes")}
+        return 100 * logits.softmax(1)[:, list(spellings)].sum(1).mean().item()
+
+    drop = probability(photos.iterdir()) - probability(out.glob("images/apgd_eps32/adversarial/*"))
+    answer_probability.main([*command, "--against=veattack", "--sets=2"])
+    lines = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| apgd")]
+    alone, worst = (float(line[1].split()[0]) for line in lines)
+    assert alone == pytest.approx(drop, abs=0.06) and worst >= alone > 0.3

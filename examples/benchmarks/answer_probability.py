@@ -9,7 +9,7 @@ For an answer of several tokens it is the geometric mean over them, and for a ca
 import argparse
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from paattack_plugin.runs.shards import choose_device
 
 CLEAN = "clean"
 Place = tuple[str, str, int]  # a question's photo, its task, and its number in that task
+Asked = dict[Path, dict[tuple[str, Place], Question]]  # by image, so that each is encoded once; then by attack
 
 
 def with_right_answer(task: Task, question: Question) -> Question:
@@ -49,10 +50,10 @@ def label(folder: AttackFolder) -> str:
     return f"{folder.name}:{steps} at {whole_levels(folder.eps)}/255 ({folder.dataset.root.name})"
 
 
-def measure(store: Store, victim: Any) -> dict[str, dict[Place, float]]:
-    """For the clean photos and each attack, on the folder's latest sample."""
-    asked: dict[str, dict[tuple[str, Place], Question]] = defaultdict(dict)  # by file, so that each is encoded once
-    for figure in sort_into_samples(store)[0].figures:
+def questions_by_image(store: Store) -> Asked:
+    """For the clean photos and each attack but the noise, on the folder's latest sample."""
+    asked: Asked = defaultdict(dict)
+    for figure in (figure for sample in sort_into_samples(store)[:1] for figure in sample.figures):
         if figure.folder.is_control:
             continue
         questions = store.question_set(figure.entry.questions)
@@ -60,10 +61,14 @@ def measure(store: Store, victim: Any) -> dict[str, dict[Place, float]]:
         for name, images in ((CLEAN, store.clean_images(questions)), (label(figure.folder), attacked)):
             for number, ((photo, question), image) in enumerate(zip(questions, images, strict=True)):
                 if image:
-                    asked[image.file][name, (photo, task.name, number)] = with_right_answer(task, question)
+                    asked[store.root / image.file][name, (photo, task.name, number)] = with_right_answer(task, question)
+    return asked
+
+
+def measure(asked: Asked, victim: Any) -> dict[str, dict[Place, float]]:
     found: dict[str, dict[Place, float]] = defaultdict(dict)
     for file, own in asked.items():
-        photo = read_image(store.root / file)[None].to(victim.model.device)
+        photo = read_image(file)[None].to(victim.model.device)
         for (name, place), value in zip(own, probabilities(victim, photo, [*own.values()]), strict=True):
             found[name][place] = value
     return found
@@ -91,36 +96,43 @@ def with_interval(means: np.ndarray, form: str = ".1f") -> str:
 def print_ranking(drops: dict[str, np.ndarray], baseline: np.ndarray, heading: str) -> None:
     print(f"\n| {heading} | drop, points | difference | ratio |\n" + "| --- " * 4 + "|")
     for name, drop in sorted(drops.items(), key=lambda each: -each[1][0]):
-        cells = with_interval(drop), with_interval(drop - baseline, "+.1f"), with_interval(drop / baseline, ".2f")
+        ratio = with_interval(drop / baseline, ".2f") if baseline.min() > 0 else "none: the baseline may do no harm"
+        cells = with_interval(drop), with_interval(drop - baseline, "+.1f"), ratio
         print(f"| {name} |", *(f"{cell} |" for cell in cells))
 
 
-def named(labels: Iterable[str], name: str | None) -> str:
-    labels = list(labels)
-    fitting = [each for each in labels if name is None or each.startswith((f"{name}:", f"{name} "))]
-    if name is not None and len(fitting) != 1:
+def baseline_of(asked: Asked, name: str | None) -> str:
+    labels = sorted({label for own in asked.values() for label, _ in own} - {CLEAN})
+    if not labels:
+        raise SystemExit("That folder holds no attack but the noise, or is not the output of paattack evaluate.")
+    if name is None:
+        return labels[0]
+    fitting = [each for each in labels if each.startswith((f"{name}:", f"{name} ")) or each.endswith(f"({name})")]
+    if len(fitting) != 1:
         raise SystemExit(f"--against {name} fits {len(fitting)} of these attacks: {'; '.join(labels)}.")
     return fitting[0]
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("folder", type=Path, help="the output of paattack evaluate")
     add("--model", required=True, help="the transformers model to ask")
     add("--untiled", action="store_true", help="give SmolVLM one view of 512 px")
-    add("--against", help="the attack that the others are compared with, as NAME or NAME:STEPS")
+    add("--against", help="the baseline, as NAME, NAME:STEPS or its folder in images/ (default: the first by name)")
     add("--sets", type=int, default=1, help="also rank the worst case of each set of up to this many attacks")
     add("--device", help="default: a GPU if there is one")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
 
+    asked = questions_by_image(Store(options.folder))
+    against = baseline_of(asked, options.against)
     model = load_model(options.model, choose_device(options.device))
     untiled = {"do_image_splitting": False, "size": {"longest_edge": 512}} if options.untiled else {}
-    found = measure(Store(options.folder), make_victim(model, load_processor(model, untiled)))
+    found = measure(asked, make_victim(model, load_processor(model, untiled)))
     places = [place for place in found[CLEAN] if all(place in each for each in found.values())]
     values = {name: np.array([own[place] for place in places]) for name, own in found.items()}
     clean, means = values.pop(CLEAN), PairedMeans([photo for photo, *_ in places])
-    drops, against = {name: means(clean - own) for name, own in values.items()}, named(values, options.against)
+    drops = {name: means(clean - own) for name, own in values.items()}
     print(f"{len(places)} questions on {means.photos} photos; the right answer's probability is {clean.mean():.1f}%.")
     print(f"Brackets hold paired 95% intervals. Differences and ratios are to {against}.")
     if means.photos < FEWEST_RELIABLE_IMAGES:
