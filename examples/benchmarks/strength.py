@@ -15,7 +15,7 @@ from paattack_plugin.images import open_image, to_tensor
 
 PHOTOS = 5
 STEP_COUNTS = (12, 15, 18, 21, 24, 30, 36)
-CENTROID_STEPS = 10  # which do the damage of the paper's 150; see docs/results.md
+CENTROID_STEPS = 4  # which do the damage of the paper's 150; see docs/results.md
 
 
 def objective_on_vit(bench: Bench) -> None:
