@@ -15,6 +15,7 @@ SECTIONS = {
     "sizes": steps.sizes,
     "attacks": steps.attacks,
     "models": steps.models,
+    "centroids": steps.centroids,
     "objective": strength.objective_on_vit,
     "damage": strength.damage_to_blip,
     "start-up": commands.start_up,

@@ -97,3 +97,13 @@ def models(bench: Bench) -> None:
         x = photos(bench, size, min(16, encoder.batch_size(torch.empty(0, 3, *size))))
         plain = plain_step(partial(tower_tokens, encoder.tower.module, processor), x[0], steps // 2)
         report(label, our_step(VEAttack.fast(encoder, steps=steps), x), plain)
+
+
+def centroids(bench: Bench) -> None:
+    """The two take turns, so that other load on the machine slows both alike."""
+    blip, x = load_model(BLIP, bench.device), photos(bench, PHOTO, 1)
+    prototypes = torch.randn(2, *Encoder(blip).tokens(x).shape[1:])
+    pair = [make_attack(name, blip, prototypes, steps=4) for name in ("centroid-fast", "veattack-fast")]
+    rounds = [[our_step(attack, x) for attack in pair] for _ in range(3)]
+    centroid, veattack = map(statistics.median, zip(*rounds, strict=True))
+    report("BLIP-VQA step of centroid-fast, 640 x 480", centroid, note=f"{centroid / veattack:.3f}x veattack-fast's")
