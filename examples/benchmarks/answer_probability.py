@@ -139,7 +139,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"With fewer than {FEWEST_RELIABLE_IMAGES} photos, the intervals are too narrow.")
     print_ranking(drops, drops[against], "attack")
     for size in range(2, min(options.sets, len(values)) + 1):
-        sets = itertools.combinations(values, size)
+        sets = itertools.combinations(sorted(values), size)
         worst = {", ".join(each): means(clean - np.min([values[name] for name in each], 0)) for each in sets}
         print_ranking(worst, drops[against], f"worst case of {size}")
 
