@@ -44,7 +44,7 @@ def tokens_per_batch(device: torch.device) -> int:
     return _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cuda"])
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     """MPS has no class of its own for it."""
     return isinstance(error, torch.OutOfMemoryError) or str(error).startswith("MPS backend out of memory")
 
