@@ -8,7 +8,7 @@ import torch
 
 from examples import ablation
 from examples.benchmarks import answer_probability
-from paattack_plugin import load_model
+from paattack_plugin import Encoder, load_model, load_processor
 from paattack_plugin.evaluation import Pope, TransformersVictim, evaluate
 from paattack_plugin.images import open_image
 from tests import annotations, tiny
@@ -98,3 +98,9 @@ def test_the_drop_in_the_right_answers_probability(tmp_path, capsys):
     lines = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| apgd")]
     alone, worst = (float(line[1].split()[0]) for line in lines)
     assert alone == pytest.approx(drop, abs=0.06) and worst >= alone > 0.3
+
+    enlarging = Encoder(model, processor=load_processor(model, {"size": {"shortest_edge": 64}}))
+    for name, encoder in {"other processor": enlarging, "a defence": Encoder(model, defence="bits:7")}.items():
+        evaluate(photos, encoder, [task], out=tmp_path / name, attacks=["veattack"], steps=1)
+        with pytest.raises(SystemExit, match=name):
+            answer_probability.main([str(tmp_path / name), *command[1:]])

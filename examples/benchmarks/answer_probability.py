@@ -8,6 +8,7 @@ For an answer of several tokens it is the geometric mean over them, and for a ca
 
 import argparse
 import itertools
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paattack_plugin import load_model, load_processor, read_image
+from paattack_plugin import Encoder, load_model, load_processor, read_image
 from paattack_plugin.checks import whole_levels
 from paattack_plugin.evaluation import make_victim
 from paattack_plugin.evaluation.report.samples import sort_into_samples
@@ -63,6 +64,19 @@ def questions_by_image(store: Store) -> Asked:
                 if image:
                     asked[store.root / image.file][name, (photo, task.name, number)] = with_right_answer(task, question)
     return asked
+
+
+def check_reads_as_attacked(store: Store, encoder: Encoder) -> None:
+    """Through other preprocessing most of an attack is lost, and without its defence this is another model."""
+    own = json.loads(json.dumps(encoder.preprocessing()))
+    for figure in sort_into_samples(store)[0].figures:
+        if figure.victim.defence:
+            raise SystemExit("That folder has a victim behind a defence, and this script applies none.")
+        settings = figure.folder.settings
+        if settings["architecture"] == encoder.tower.architecture and settings["preprocessing"] != own:
+            raise SystemExit(
+                f"{label(figure.folder)} attacked this model with other processor settings; see --untiled."
+            )
 
 
 def measure(asked: Asked, victim: Any) -> dict[str, dict[Place, float]]:
@@ -124,11 +138,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--device", help="default: a GPU if there is one")
     options = parser.parse_args(arguments)
 
-    asked = questions_by_image(Store(options.folder))
+    store = Store(options.folder)
+    asked = questions_by_image(store)
     against = baseline_of(asked, options.against)
     model = load_model(options.model, choose_device(options.device))
     untiled = {"do_image_splitting": False, "size": {"longest_edge": 512}} if options.untiled else {}
-    found = measure(asked, make_victim(model, load_processor(model, untiled)))
+    processor = load_processor(model, untiled)
+    check_reads_as_attacked(store, Encoder(model, processor=processor))
+    found = measure(asked, make_victim(model, processor))
     places = [place for place in found[CLEAN] if all(place in each for each in found.values())]
     values = {name: np.array([own[place] for place in places]) for name, own in found.items()}
     clean, means = values.pop(CLEAN), PairedMeans([photo for photo, *_ in places])
