@@ -14,36 +14,43 @@ if TYPE_CHECKING:  # `report` runs without torch, which would double its memory
 
 T = TypeVar("T")
 
+_LONGEST_WAIT = timedelta(days=7)  # a process whose share is done waits for the others
+_own_group: Any = None  # None stands for the default group, where the user's program has made one
+
 
 @contextmanager
 def process_group() -> Iterator[None]:
-    if _group() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    global _own_group
+    if _joined() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
     import torch.distributed as dist
 
-    # Gloo, as only small objects travel. A process whose share is done may wait days for the others.
-    dist.init_process_group("gloo", timeout=timedelta(days=7))
+    dist.init_process_group("gloo", timeout=_LONGEST_WAIT)  # only small objects travel
     try:
+        # Modules that torch imports later keep the default group alive, and with it Gloo's threads.
+        # One of those that lets go of a message while Python exits aborts the process.
+        _own_group = dist.new_group(timeout=_LONGEST_WAIT)
         yield
         # Nobody leaves while the leader still writes: torchrun kills all if one process fails on its way out.
-        dist.barrier()
+        dist.barrier(_own_group)
     finally:
         dist.destroy_process_group()
+        _own_group = None  # its last reference, so this waits for its threads
 
 
-def _group() -> Any:
+def _joined() -> Any:
     """torch.distributed, if this process has joined others."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
 def rank() -> int:
-    return dist.get_rank() if (dist := _group()) else 0
+    return dist.get_rank() if (dist := _joined()) else 0
 
 
 def count() -> int:
-    return dist.get_world_size() if (dist := _group()) else 1
+    return dist.get_world_size() if (dist := _joined()) else 1
 
 
 def is_leader() -> bool:
@@ -62,19 +69,19 @@ def my_share_of_unfinished(items: Sequence[T], is_done: Callable[[T], bool]) -> 
 
 def gather(value: T) -> list[T]:
     """Every process's value, in rank order. It returns only when all have arrived."""
-    if not (dist := _group()):
+    if not (dist := _joined()):
         return [value]
     values: list[Any] = [None] * count()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, _own_group)
     return values
 
 
 def gather_on_leader(value: T) -> list[T]:
     """As `gather`, for large values: the other processes get an empty list."""
-    if not (dist := _group()):
+    if not (dist := _joined()):
         return [value]
     values: list[Any] = [None] * count() if is_leader() else []
-    dist.gather_object(value, values or None)
+    dist.gather_object(value, values or None, dst=0, group=_own_group)
     return values
 
 
