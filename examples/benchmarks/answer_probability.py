@@ -22,11 +22,12 @@ from torch import Tensor
 from paattack_plugin import Encoder, load_model, load_processor, read_image
 from paattack_plugin.checks import whole_levels
 from paattack_plugin.evaluation import make_victim
-from paattack_plugin.evaluation.report.samples import sort_into_samples
+from paattack_plugin.evaluation.report.samples import Figure, sort_into_samples
 from paattack_plugin.evaluation.store import AttackFolder, Store
 from paattack_plugin.evaluation.tasks import Question, Task
+from paattack_plugin.evaluation.tasks.task import Scored
 from paattack_plugin.evaluation.victims.vision_cache import each_image_encoded_once
-from paattack_plugin.metrics.srr import FEWEST_RELIABLE_IMAGES, RESAMPLES, percentile_interval
+from paattack_plugin.metrics.srr import FEWEST_RELIABLE_IMAGES, Bootstrap, percentile_interval
 from paattack_plugin.runs.shards import choose_device
 
 CLEAN = "clean"
@@ -51,10 +52,10 @@ def label(folder: AttackFolder) -> str:
     return f"{folder.name}:{steps} at {whole_levels(folder.eps)}/255 ({folder.dataset.root.name})"
 
 
-def questions_by_image(store: Store) -> Asked:
-    """For the clean photos and each attack but the noise, on the folder's latest sample."""
+def questions_by_image(store: Store, figures: Sequence[Figure]) -> Asked:
+    """For the clean photos and each attack but the noise."""
     asked: Asked = defaultdict(dict)
-    for figure in (figure for sample in sort_into_samples(store)[:1] for figure in sample.figures):
+    for figure in figures:
         if figure.folder.is_control:
             continue
         questions = store.question_set(figure.entry.questions)
@@ -66,10 +67,10 @@ def questions_by_image(store: Store) -> Asked:
     return asked
 
 
-def check_reads_as_attacked(store: Store, encoder: Encoder) -> None:
+def check_reads_as_attacked(figures: Sequence[Figure], encoder: Encoder) -> None:
     """Through other preprocessing most of an attack is lost, and without its defence this is another model."""
     own = json.loads(json.dumps(encoder.preprocessing()))
-    for figure in sort_into_samples(store)[0].figures:
+    for figure in figures:
         if figure.victim.defence:
             raise SystemExit("That folder has a victim behind a defence, and this script applies none.")
         settings = figure.folder.settings
@@ -92,14 +93,17 @@ class PairedMeans:
     """Means over questions, in the sample itself and then in resamples of its photos that all attacks share."""
 
     def __init__(self, photo_of_question: Sequence[str]) -> None:
-        photos, which = np.unique(photo_of_question, return_inverse=True)
-        self.photos = len(photos)
-        drawn = np.random.default_rng(0).multinomial(len(photos), np.full(len(photos), 1 / len(photos)), RESAMPLES)
-        counts = np.vstack([np.ones(len(photos)), drawn])[:, which]
-        self._shares = counts / counts.sum(1, keepdims=True)
+        photos, self._which = np.unique(photo_of_question, return_inverse=True)
+        self.photos = photos.tolist()
+        self._bootstrap = Bootstrap(self.photos, seed=0)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        return self._shares @ values
+        def resample(counts: np.ndarray) -> np.ndarray:
+            times = counts[:, self._which]
+            return times @ values / times.sum(1)
+
+        scored = Scored(self.photos, values.mean(), {}, resample)
+        return np.r_[scored.score, self._bootstrap.scores(scored)]
 
 
 def with_interval(means: np.ndarray, form: str = ".1f") -> str:
@@ -109,8 +113,9 @@ def with_interval(means: np.ndarray, form: str = ".1f") -> str:
 
 def print_ranking(drops: dict[str, np.ndarray], baseline: np.ndarray, heading: str) -> None:
     print(f"\n| {heading} | drop, points | difference | ratio |\n" + "| --- " * 4 + "|")
+    always_harms = np.nanmin(baseline) > 0
     for name, drop in sorted(drops.items(), key=lambda each: -each[1][0]):
-        ratio = with_interval(drop / baseline, ".2f") if baseline.min() > 0 else "none: the baseline may do no harm"
+        ratio = with_interval(drop / baseline, ".2f") if always_harms else "none: the baseline may do no harm"
         cells = with_interval(drop), with_interval(drop - baseline, "+.1f"), ratio
         print(f"| {name} |", *(f"{cell} |" for cell in cells))
 
@@ -139,20 +144,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
 
     store = Store(options.folder)
-    asked = questions_by_image(store)
+    latest = [figure for sample in sort_into_samples(store)[:1] for figure in sample.figures]
+    asked = questions_by_image(store, latest)
     against = baseline_of(asked, options.against)
     model = load_model(options.model, choose_device(options.device))
     untiled = {"do_image_splitting": False, "size": {"longest_edge": 512}} if options.untiled else {}
     processor = load_processor(model, untiled)
-    check_reads_as_attacked(store, Encoder(model, processor=processor))
+    check_reads_as_attacked(latest, Encoder(model, processor=processor))
     found = measure(asked, make_victim(model, processor))
     places = [place for place in found[CLEAN] if all(place in each for each in found.values())]
     values = {name: np.array([own[place] for place in places]) for name, own in found.items()}
     clean, means = values.pop(CLEAN), PairedMeans([photo for photo, *_ in places])
     drops = {name: means(clean - own) for name, own in values.items()}
-    print(f"{len(places)} questions on {means.photos} photos; the right answer's probability is {clean.mean():.1f}%.")
+    photos = len(means.photos)
+    print(f"{len(places)} questions on {photos} photos; the right answer's probability is {clean.mean():.1f}%.")
     print(f"Brackets hold paired 95% intervals. Differences and ratios are to {against}.")
-    if means.photos < FEWEST_RELIABLE_IMAGES:
+    if photos < FEWEST_RELIABLE_IMAGES:
         print(f"With fewer than {FEWEST_RELIABLE_IMAGES} photos, the intervals are too narrow.")
     print_ranking(drops, drops[against], "attack")
     for size in range(2, min(options.sets, len(values)) + 1):
